@@ -1,0 +1,1 @@
+"""Elements as columns, and what is known of them in advance."""

@@ -1,0 +1,276 @@
+"""Blocks: many elements, held as columns.
+
+A block is a lossless form of `block.elements()`, so no result depends on where blocks were cut.
+Stages never write to a block's arrays. `take` copies; `slice` shares memory.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardstream import _core
+
+Array: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.int64]
+
+PRESENT, NULL, ABSENT = 0, 1, 2
+
+
+class Block(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def elements(self) -> list[Any]:
+        """The elements as a user sees them."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> "Block": ...
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> "Block":
+        """Needs `0 <= start <= stop <= len(self)`."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory the elements need. It depends on their values alone."""
+
+
+@dataclass(eq=False)
+class Dense(Block):
+    """Values of one shape. `native` ones are Python numbers and lists, as JSON gives them."""
+
+    array: Array
+    native: bool = False
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def elements(self) -> list[Any]:
+        return list(self.array.tolist() if self.native else self.array)
+
+    def take(self, indices: Indices) -> "Dense":
+        return Dense(self.array.take(indices, axis=0), self.native)
+
+    def slice(self, start: int, stop: int) -> "Dense":
+        return Dense(self.array[start:stop], self.native)
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+
+@dataclass(eq=False)
+class Strings(Block):
+    """Element i is `data[offsets[i]:offsets[i + 1]]`, as `str` if `text` and else as `bytes`.
+
+    Offsets run from 0 to `len(data)`. Text is UTF-8, in which lone surrogates may stand.
+    """
+
+    data: NDArray[np.uint8]
+    offsets: Indices
+    text: bool
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def elements(self) -> list[Any]:
+        return _core.strings(self.data, self.offsets, self.text)
+
+    def take(self, indices: Indices) -> "Strings":
+        data, offsets = gather(self.data, self.offsets[indices], self.offsets[indices + 1])
+        return Strings(data, offsets, self.text)
+
+    def slice(self, start: int, stop: int) -> "Strings":
+        offsets = self.offsets[start : stop + 1]
+        return Strings(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.text)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.offsets.nbytes
+
+
+@dataclass(eq=False)
+class Lists(Block):
+    """Element i is `items[offsets[i]:offsets[i + 1]]`. Offsets run from 0 to `len(items)`.
+
+    It is an array where the items are `Dense` and not native, and else a list.
+    """
+
+    items: Block
+    offsets: Indices
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> Indices:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def elements(self) -> list[Any]:
+        items = self.items
+        flat = items.array if isinstance(items, Dense) and not items.native else items.elements()
+        return [flat[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def spans(self, starts: Indices, stops: Indices) -> "Lists":
+        """A copy whose element i is `items[starts[i]:stops[i]]`."""
+        if isinstance(self.items, Dense):
+            values, offsets = gather(self.items.array, starts, stops)
+            return Lists(Dense(values, self.items.native), offsets)
+        lengths = stops - starts
+        return Lists(self.items.take(ranges(starts, lengths)), offsets_of(lengths))
+
+    def take(self, indices: Indices) -> "Lists":
+        return self.spans(self.offsets[indices], self.offsets[indices + 1])
+
+    def slice(self, start: int, stop: int) -> "Lists":
+        offsets = self.offsets[start : stop + 1]
+        return Lists(self.items.slice(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
+
+    @property
+    def nbytes(self) -> int:
+        return self.items.nbytes + self.offsets.nbytes
+
+
+@dataclass(eq=False)
+class Objects(Block):
+    """Python values. `opaque` ones are of a field of mixed types, which a batch never stacks."""
+
+    values: list[Any]
+    opaque: bool = False
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def elements(self) -> list[Any]:
+        return self.values
+
+    def take(self, indices: Indices) -> "Objects":
+        return Objects(list(map(self.values.__getitem__, indices.tolist())), self.opaque)
+
+    def slice(self, start: int, stop: int) -> "Objects":
+        return Objects(self.values[start:stop], self.opaque)
+
+    @property
+    def nbytes(self) -> int:
+        return _size_of_all(self.values)
+
+
+@dataclass(eq=False)
+class Nullable(Block):
+    """A field that is `NULL` or `ABSENT` somewhere. There, `values` holds any placeholder."""
+
+    values: Block
+    states: NDArray[np.uint8]
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def elements(self) -> list[Any]:
+        pairs = zip(self.values.elements(), self.states.tolist(), strict=True)
+        return [None if state else value for value, state in pairs]
+
+    def take(self, indices: Indices) -> "Nullable":
+        return Nullable(self.values.take(indices), self.states[indices])
+
+    def slice(self, start: int, stop: int) -> "Nullable":
+        return Nullable(self.values.slice(start, stop), self.states[start:stop])
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.states.nbytes
+
+
+@dataclass(eq=False)
+class Struct(Block):
+    """Dicts, or tuples of type `kind`, whose fields are then keyed by position."""
+
+    fields: dict[Any, Block]
+    count: int
+    kind: type = dict
+
+    def __len__(self) -> int:
+        return self.count
+
+    def elements(self) -> list[Any]:
+        if not self.fields:
+            return [self.kind() for _ in range(self.count)]
+        rows = zip(*(column.elements() for column in self.fields.values()), strict=True)
+        if self.kind is not dict:
+            return list(map(getattr(self.kind, "_make", tuple), rows))
+        dicts = [dict(zip(self.fields, row, strict=False)) for row in rows]
+        for name, column in self.fields.items():
+            if isinstance(column, Nullable):
+                for index in np.flatnonzero(column.states == ABSENT).tolist():
+                    del dicts[index][name]
+        return dicts
+
+    def each(self, change: Callable[[Block], Block], count: int) -> "Struct":
+        fields = {name: change(column) for name, column in self.fields.items()}
+        return replace(self, fields=fields, count=count)
+
+    def take(self, indices: Indices) -> "Struct":
+        return self.each(lambda column: column.take(indices), len(indices))
+
+    def slice(self, start: int, stop: int) -> "Struct":
+        return self.each(lambda column: column.slice(start, stop), stop - start)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.fields.values())
+
+
+def offsets_of(lengths: Array) -> Indices:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """`arange(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def as_bytes(array: Array) -> NDArray[np.uint8]:
+    """An array's memory, whatever its dtype. It is a view if the array is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def row_bytes(array: Array) -> int:
+    return array.itemsize * int(np.prod(array.shape[1:])) if array.ndim > 1 else array.itemsize
+
+
+def gather(values: Array, starts: Indices, stops: Indices) -> tuple[Array, Indices]:
+    """`values[start:stop]` for each pair, end to end, and their offsets."""
+    offsets = offsets_of(stops - starts)
+    out = np.empty((offsets[-1], *values.shape[1:]), values.dtype)
+    if out.size:
+        _core.gather(as_bytes(values), row_bytes(values), starts, stops, as_bytes(out))
+    return out, offsets
+
+
+def size_of(value: Any) -> int:
+    """About how much memory a user's value holds."""
+    if isinstance(value, str | bytes):
+        return 48 + len(value)
+    if isinstance(value, dict):
+        return 64 + sum(map(size_of, value.values()))
+    if isinstance(value, tuple):
+        return 48 + sum(map(size_of, value))
+    if isinstance(value, list):
+        return 56 + _size_of_all(value)
+    nbytes = getattr(value, "nbytes", None)
+    return 32 + nbytes if isinstance(nbytes, int) else sys.getsizeof(value)
+
+
+def _size_of_all(values: list[Any]) -> int:
+    sample = values[:: len(values) // 4 + 1]
+    return sum(map(size_of, sample)) * len(values) // max(len(sample), 1)

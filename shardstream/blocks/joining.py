@@ -1,0 +1,71 @@
+"""Putting blocks end to end."""
+
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from shardstream.blocks.columns import (
+    Block,
+    Dense,
+    Indices,
+    Lists,
+    Nullable,
+    Objects,
+    Strings,
+    Struct,
+    offsets_of,
+)
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """The blocks' elements in turn. Columns of unlike types become Python values."""
+    parts: list[Any] = [block for block in blocks if len(block)] or list(blocks[:1])
+    if len(parts) <= 1:
+        return parts[0] if parts else Objects([])
+    first = parts[0]
+    if len({_form(part) for part in parts}) > 1 or isinstance(first, Objects):
+        values = list(chain.from_iterable(part.elements() for part in parts))
+        return Objects(values, all(isinstance(part, Objects) and part.opaque for part in parts))
+    if isinstance(first, Dense):
+        return Dense(np.concatenate([part.array for part in parts]), first.native)
+    if isinstance(first, Strings):
+        return Strings(np.concatenate([part.data for part in parts]), _offsets(parts), first.text)
+    if isinstance(first, Lists):
+        return Lists(join([part.items for part in parts]), _offsets(parts))
+    if isinstance(first, Nullable):
+        states = np.concatenate([part.states for part in parts])
+        return Nullable(join([part.values for part in parts]), states)
+    fields = {name: join([part.fields[name] for part in parts]) for name in first.fields}
+    return Struct(fields, sum(map(len, parts)), first.kind)
+
+
+def scatter(blocks: Sequence[Block], places: Sequence[Indices]) -> Block:
+    """One block, with element i of `blocks[k]` at `places[k][i]`."""
+    joined = join(blocks)
+    order = np.concatenate(places)
+    if (order[1:] > order[:-1]).all():
+        return joined
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return joined.take(inverse)
+
+
+def _form(block: Block) -> Hashable:
+    """Equal for blocks whose columns can be joined without changing an element."""
+    match block:
+        case Dense(array, native):
+            return Dense, array.dtype, array.shape[1:], native
+        case Strings(text=text):
+            return Strings, text
+        case Lists(items):
+            return Lists, _form(items)
+        case Struct(fields, _, kind):
+            # A field's absence can be kept only while its column stays Nullable.
+            return kind, frozenset((key, type(part) is Nullable) for key, part in fields.items())
+    return type(block)
+
+
+def _offsets(parts: Sequence[Strings | Lists]) -> Indices:
+    return offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))

@@ -1,0 +1,75 @@
+"""Token files with no header: a record is a window of values, and never spans two files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import BinaryIO
+
+import numpy as np
+
+from shardstream.blocks.columns import Block, Dense, Indices
+from shardstream.blocks.spec import Field, Spec
+from shardstream.errors import BadFileError, UsageError
+from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
+from shardstream.formats.npy import Npy
+
+
+@dataclass(frozen=True)
+class Bin(TableFormat):
+    name = "bin"
+
+    dtype: str = ""
+    length: int = 0
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            dtype = np.dtype(self.dtype or object)
+        except TypeError:
+            dtype = np.dtype(object)
+        step = self.length if self.step is None else self.step
+        sizes = (self.length, step)
+        if dtype.kind not in "biufc" or not all(isinstance(n, Integral) and n > 0 for n in sizes):
+            raise UsageError(
+                "A bin file does not say what it holds. Give a numeric dtype, a positive length "
+                'and, if you like, a positive step: dtype="uint16", length=1025, step=1024.'
+            )
+        # Options are stored, so equal ones must be spelled alike and be plain values.
+        vars(self).update(dtype=dtype.str, length=int(self.length), step=int(step))
+
+    def scan(self, file: BinaryIO, size: int) -> Table:
+        dtype = np.dtype(self.dtype)
+        if Npy.recognises(file.read(8)):
+            raise BadFileError(
+                'it has a .npy header, which would be read as values. Open it with format="npy".'
+            )
+        if size % dtype.itemsize:
+            raise BadFileError(
+                f"its {size:,} bytes are not a whole number of {dtype} values. Either it is cut "
+                "short or dtype= is wrong."
+            )
+        width, stride = self._window()
+        count = (size - width) // stride + 1
+        rows = max(SHARD_BYTES // stride, width // stride, 1)
+        bounds = [(first, min(first + rows, count)) for first in range(0, count, rows)]
+        return Table(
+            [Section(a * stride, (b - 1) * stride + width, b - a) for a, b in bounds], None
+        )
+
+    def merge(self, surveys: Sequence[Survey]) -> Survey:
+        return None
+
+    def spec(self, survey: Survey) -> Spec:
+        return Field(np.dtype(self.dtype).newbyteorder("="), (self.length,))
+
+    def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:
+        dtype = np.dtype(self.dtype)
+        _, stride = self._window()
+        shape = (part.section.rows, self.length)
+        windows = np.ndarray(shape, dtype, part.data, strides=(stride, dtype.itemsize))
+        return Dense(np.ascontiguousarray(windows[rows], dtype.newbyteorder("=")))
+
+    def _window(self) -> tuple[int, int]:
+        """The bytes in a record, and from one record to the next."""
+        itemsize = np.dtype(self.dtype).itemsize
+        return self.length * itemsize, (self.step or self.length) * itemsize

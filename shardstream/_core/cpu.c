@@ -1,0 +1,24 @@
+#include "base.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+Cpu cpu;
+
+static Cpu detect(void) {
+#if defined(__x86_64__)
+    return (Cpu){
+        .crc = __builtin_cpu_supports("sse4.2"),
+        .avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"),
+    };
+#elif defined(__ARM_FEATURE_CRC32)
+    return (Cpu){.crc = true};
+#elif defined(HWCAP_CRC32)
+    return (Cpu){.crc = getauxval(AT_HWCAP) & HWCAP_CRC32};
+#else
+    return (Cpu){0};
+#endif
+}
+
+void choose_kernels(bool vectors) { cpu = vectors ? detect() : (Cpu){0}; }

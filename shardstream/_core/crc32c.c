@@ -1,0 +1,95 @@
+#include "crc32c.h"
+
+#define POLYNOMIAL 0x82F63B78u
+
+/* Where a state is after a fixed number of zero bytes, looked up by each of its own bytes. */
+typedef uint32_t Shift[4][256];
+
+enum { LONG_RUN = 1024, SHORT_RUN = 64 };
+
+static Shift past_4, past_8, past_short_run, past_long_run;
+static uint32_t past_1[256];
+
+INLINE uint32_t shift(Shift table, uint32_t state) {
+    return table[0][state & 255] ^ table[1][state >> 8 & 255] ^ table[2][state >> 16 & 255] ^
+           table[3][state >> 24];
+}
+
+INLINE uint32_t step(uint32_t state, uint8_t byte) {
+    return past_1[(state ^ byte) & 255] ^ state >> 8;
+}
+
+/* A shift is linear, so those of the 32 single bits give all the others. */
+static void prepare_shift(Shift table, int zeros) {
+    for (int bit = 0; bit < 32; bit++) {
+        uint32_t state = 1u << bit, *row = table[bit / 8];
+        for (int i = 0; i < zeros; i++) state = step(state, 0);
+        for (int top = 1 << bit % 8, rest = 0; rest < top; rest++)
+            row[top | rest] = state ^ row[rest];
+    }
+}
+
+void crc32c_prepare(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t state = byte;
+        for (int bit = 0; bit < 8; bit++) state = state >> 1 ^ (state & 1 ? POLYNOMIAL : 0);
+        past_1[byte] = state;
+    }
+    prepare_shift(past_4, 4);
+    prepare_shift(past_8, 8);
+    prepare_shift(past_short_run, SHORT_RUN);
+    prepare_shift(past_long_run, LONG_RUN);
+}
+
+static uint32_t by_table(uint32_t state, const uint8_t *data, size_t size) {
+    for (; size >= 8; data += 8, size -= 8)
+        state = shift(past_8, state ^ load32(data)) ^ shift(past_4, load32(data + 4));
+    while (size--) state = step(state, *data++);
+    return state;
+}
+
+#if defined(__x86_64__)
+#include <nmmintrin.h>
+#define WITH_CRC __attribute__((target("sse4.2")))
+#define step_word _mm_crc32_u64
+#define step_byte _mm_crc32_u8
+#elif defined(__aarch64__) && defined(__clang__)
+#define WITH_CRC __attribute__((target("crc")))
+#define step_word __builtin_arm_crc32cd
+#define step_byte __builtin_arm_crc32cb
+#elif defined(__aarch64__)
+#include <arm_acle.h>
+#define WITH_CRC __attribute__((target("+crc")))
+#define step_word __crc32cd
+#define step_byte __crc32cb
+#endif
+
+#ifdef WITH_CRC
+/* The instruction takes three cycles and can start in each, so three runs go as fast as one. */
+WITH_CRC INLINE uint32_t three_runs(uint32_t state, const uint8_t *data, size_t run, Shift past) {
+    uint64_t first = state, second = 0, third = 0;
+    for (size_t i = 0; i < run; i += 8) {
+        first = step_word(first, load64(data + i));
+        second = step_word(second, load64(data + run + i));
+        third = step_word(third, load64(data + 2 * run + i));
+    }
+    return shift(past, shift(past, first) ^ second) ^ third;
+}
+
+WITH_CRC static uint32_t by_instruction(uint32_t state, const uint8_t *data, size_t size) {
+    for (; size >= 3 * LONG_RUN; data += 3 * LONG_RUN, size -= 3 * LONG_RUN)
+        state = three_runs(state, data, LONG_RUN, past_long_run);
+    for (; size >= 3 * SHORT_RUN; data += 3 * SHORT_RUN, size -= 3 * SHORT_RUN)
+        state = three_runs(state, data, SHORT_RUN, past_short_run);
+    for (; size >= 8; data += 8, size -= 8) state = step_word(state, load64(data));
+    while (size--) state = step_byte(state, *data++);
+    return state;
+}
+#endif
+
+uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size) {
+#ifdef WITH_CRC
+    if (cpu.crc) return ~by_instruction(~crc, data, size);
+#endif
+    return ~by_table(~crc, data, size);
+}

@@ -1,0 +1,107 @@
+#include "py.h"
+
+#include "spans.h"
+
+static const char BAD_SPANS[] = "a span is out of bounds, or the spans do not fit the output";
+
+static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
+    VIEW values = {0}, starts = {0}, stops = {0}, out = {0};
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(args, "y*nO&O&w*", &values, &width, words_in, &starts, words_in, &stops,
+                          &out))
+        return NULL;
+    if (width < 0 || starts.len != stops.len) return value_error(BAD_SPANS);
+    Spans spans = {values.buf, values.len, width, starts.buf, stops.buf, word_count(&starts)};
+    bool done;
+    WITHOUT_GIL(out.len, done = gather(spans, out.buf, out.len));
+    return done ? Py_NewRef(Py_None) : value_error(BAD_SPANS);
+}
+
+static PyObject *py_pad(PyObject *Py_UNUSED(module), PyObject *args) {
+    VIEW values = {0}, starts = {0}, stops = {0}, fill = {0}, out = {0};
+    Py_ssize_t width, length;
+    int left;
+    if (!PyArg_ParseTuple(args, "y*nO&O&y*npw*", &values, &width, words_in, &starts, words_in,
+                          &stops, &fill, &length, &left, &out))
+        return NULL;
+    if (fill.len != width) return value_error("the fill is not one row");
+    if (length < 0 || starts.len != stops.len) return value_error(BAD_SPANS);
+    Spans spans = {values.buf, values.len, width, starts.buf, stops.buf, word_count(&starts)};
+    bool done;
+    WITHOUT_GIL(out.len, done = pad(spans, (Padding){fill.buf, length, left}, out.buf, out.len));
+    return done ? Py_NewRef(Py_None) : value_error(BAD_SPANS);
+}
+
+static PyObject *py_strings(PyObject *Py_UNUSED(module), PyObject *args) {
+    VIEW data = {0}, offsets = {0};
+    int text;
+    if (!PyArg_ParseTuple(args, "y*O&p", &data, words_in, &offsets, &text)) return NULL;
+    if (!offsets.len) return value_error(BAD_SPANS);
+    const int64_t *bounds = offsets.buf;
+    Py_ssize_t count = word_count(&offsets) - 1;
+    OWNED *list = PyList_New(count);
+    if (!list) return NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        int64_t start = bounds[i], stop = bounds[i + 1];
+        if (start < 0 || start > stop || stop > data.len) return value_error(BAD_SPANS);
+        const char *bytes = (const char *)data.buf + start;
+        PyObject *string = text ? PyUnicode_DecodeUTF8(bytes, stop - start, "surrogatepass")
+                                : PyBytes_FromStringAndSize(bytes, stop - start);
+        if (!string) return NULL;
+        PyList_SetItem(list, i, string);
+    }
+    return Py_NewRef(list);
+}
+
+/* Stores an item of exactly `type`. No Python code runs here, so the lists cannot change. */
+INLINE bool store_item(PyObject *item, PyTypeObject *type, char *values, size_t index) {
+    if (Py_TYPE(item) != type) return false;
+    int overflow = 0;
+    if (type == &PyLong_Type)
+        ((int64_t *)values)[index] = PyLong_AsLongLongAndOverflow(item, &overflow);
+    else if (type == &PyFloat_Type)
+        ((double *)values)[index] = PyFloat_AsDouble(item);
+    else
+        values[index] = item == Py_True;
+    return !overflow;
+}
+
+static PyObject *py_flatten(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *rows;
+    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &rows)) return NULL;
+    Py_ssize_t count = PyList_Size(rows);
+    OWNED *offsets = PyByteArray_FromStringAndSize(NULL, (count + 1) * sizeof(int64_t));
+    if (!offsets) return NULL;
+    int64_t *bounds = (int64_t *)PyByteArray_AsString(offsets);
+
+    bounds[0] = 0;
+    PyTypeObject *type = &PyLong_Type;
+    bool some_empty = false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *row = PyList_GetItem(rows, i);
+        if (!PyList_CheckExact(row)) Py_RETURN_NONE;
+        if (!bounds[i] && Py_SIZE(row)) type = Py_TYPE(PyList_GetItem(row, 0));
+        some_empty |= !Py_SIZE(row);
+        bounds[i + 1] = bounds[i] + Py_SIZE(row);
+    }
+    bool bools = type == &PyBool_Type, floats = type == &PyFloat_Type;
+    if (type != &PyLong_Type && (some_empty || !(bools || floats))) Py_RETURN_NONE;
+
+    OWNED *values = PyByteArray_FromStringAndSize(NULL, bounds[count] * (bools ? 1 : 8));
+    if (!values) return NULL;
+    char *out = PyByteArray_AsString(values);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *row = PyList_GetItem(rows, i);
+        for (int64_t first = bounds[i], length = bounds[i + 1] - first, k = 0; k < length; k++)
+            if (!store_item(PyList_GetItem(row, k), type, out, first + k)) Py_RETURN_NONE;
+    }
+    return Py_BuildValue("sOO", bools ? "bool" : floats ? "float64" : "int64", values, offsets);
+}
+
+PyMethodDef columns_methods[] = {
+    {"gather", py_gather, METH_VARARGS, NULL},
+    {"pad", py_pad, METH_VARARGS, NULL},
+    {"strings", py_strings, METH_VARARGS, NULL},
+    {"flatten", py_flatten, METH_VARARGS, NULL},
+    {0},
+};

@@ -1,0 +1,67 @@
+#include "py.h"
+
+#include "crc32c.h"
+
+static int words(PyObject *array, Py_buffer *view, int flags) {
+    if (!array) { /* A later argument was refused. */
+        PyBuffer_Release(view);
+        return 1;
+    }
+    if (PyObject_GetBuffer(array, view, flags | PyBUF_FORMAT | PyBUF_C_CONTIGUOUS) < 0) return 0;
+    const char *type = view->format + strspn(view->format, "@=<");
+    bool aligned = !view->len || (uintptr_t)view->buf % sizeof(int64_t) == 0;
+    if (view->itemsize == sizeof(int64_t) && strchr("lqLQ", *type) && aligned)
+        return Py_CLEANUP_SUPPORTED;
+    PyBuffer_Release(view);
+    PyErr_SetString(PyExc_TypeError, "expected an aligned array of 64-bit integers");
+    return 0;
+}
+
+int words_in(PyObject *array, void *view) { return words(array, view, 0); }
+int words_out(PyObject *array, void *view) { return words(array, view, PyBUF_WRITABLE); }
+
+static PyObject *py_use_vectors(PyObject *Py_UNUSED(module), PyObject *wanted) {
+    choose_kernels(wanted == Py_True);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
+    static char *names[] = {"data", "crc", NULL};
+    VIEW data = {0};
+    unsigned int crc = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "y*|I", names, &data, &crc)) return NULL;
+    WITHOUT_GIL(data.len, crc = crc32c(crc, data.buf, data.len));
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyMethodDef module_methods[] = {
+    {"use_vectors", py_use_vectors, METH_O, NULL},
+    {"crc32c", (PyCFunction)(void (*)(void))py_crc32c, METH_VARARGS | METH_KEYWORDS, NULL},
+    {0},
+};
+
+/* Each py_NAME.c defines NAME_methods. */
+#define FAMILIES(each) each(columns) each(order)
+
+#define DECLARE(family) extern PyMethodDef family##_methods[];
+FAMILIES(DECLARE)
+extern PyType_Spec mapping_spec;
+
+static int fill_module(PyObject *module) {
+    choose_kernels(true);
+    crc32c_prepare();
+#define ADD(family) \
+    if (PyModule_AddFunctions(module, family##_methods) < 0) return -1;
+    FAMILIES(ADD)
+    OWNED *mapping = PyType_FromSpec(&mapping_spec);
+    return PyModule_AddObjectRef(module, "Mapping", mapping);
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shardstream._core.native",
+    .m_methods = module_methods,
+    .m_slots = (PyModuleDef_Slot[]){{Py_mod_exec, fill_module}, {0}},
+};
+
+PyMODINIT_FUNC PyInit_native(void) { return PyModuleDef_Init(&definition); }

@@ -9,7 +9,7 @@ import socket
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from shardstream.workers import offers
 from shardstream.workers.inbox import Parcel, SpillFile
@@ -17,9 +17,18 @@ from shardstream.workers.process import Process
 from shardstream.workers.reports import Failure
 
 
+class Blame(NamedTuple):
+    """What a task did to its workers, in words to put before and after the task's name."""
+
+    before: str
+    after: str
+
+
+Error: TypeAlias = Failure | Blame | Exception
+
+
 @dataclass(eq=False, slots=True)
 class Task:
-    value: Any
     pickled: bytes
     priority: int
     order: int
@@ -33,12 +42,17 @@ class Task:
     deaths: int = 0
     """How many workers it has cost since its last result."""
     ended: bool = False
-    error: Failure | Exception | None = None
+    error: Error | None = None
 
     def rank(self) -> tuple[bool, int, int]:
         return not self.wanted, -self.priority, self.order
 
-    def end(self, error: Failure | Exception | None = None) -> None:
+    def receive(self, parcel: Parcel) -> None:
+        self.wanted, self.deaths = False, 0
+        self.received += 1  # No signal is handled between this line and the next.
+        self.parcels.append(parcel)
+
+    def end(self, error: Error | None = None) -> None:
         self.error = error
         self.ended = True
         self.worker = self.spill = None

@@ -13,9 +13,12 @@ From the trainer:
 From a worker:
     ("ready",)
     ("turn", number | None)                the task that it works on from now on
-    ("open", serial, capacity | None)      with the descriptor of a new slot, or of a spill file
+    ("slot", serial, capacity)             with the descriptor of a new slot
+    ("spill", serial, number)              with the descriptor of the task's spill file
     ("close", serial)                      it will not use this slot again
     ("result", number, seconds, Label)
+    ("spilled", number, seconds, start, stop)
+    ("skipped", number, seconds)           a result that the trainer has from an earlier attempt
     ("end", number, seconds, Failure | None)
     ("notice", Notice)
 """
@@ -23,22 +26,34 @@ From a worker:
 import errno
 import os
 import pickle
+import signal
 import socket
 import struct
 import threading
 import time
 from array import array
 from collections import deque
+from collections.abc import Iterator
 from io import FileIO
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Message: TypeAlias = tuple[Any, ...]
+
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a worker write its Python stack to its lifeline, and die."""
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
 _ROOM_FOR_FILES = socket.CMSG_SPACE(256 * 4)
 _RECEIVE = int(socket.MSG_DONTWAIT) | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
+
+
+class Settings(NamedTuple):
+    workers: int
+    log_level: int
+    argv: list[str]
 
 
 def nameless_file() -> FileIO:
@@ -57,9 +72,10 @@ def temporary_file() -> FileIO:
 def send(sock: socket.socket, data: bytes, files: list[FileIO]) -> int:
     """Raises `BlockingIOError` also if this user has too many descriptors under way."""
     if not files:
-        return sock.send(data)
+        return sock.send(data, _SEND)
+    fds = array("i", [file.fileno() for file in files])
     try:
-        return socket.send_fds(sock, [data], [file.fileno() for file in files])
+        return sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)], _SEND)
     except OSError as error:
         if error.errno == errno.ETOOMANYREFS:
             raise BlockingIOError from error
@@ -118,26 +134,27 @@ class Channel:
                 files.pop().close()
         return data
 
-    def receive(self) -> list[Message]:
-        """The whole messages among the next bytes. It does not wait for any."""
-        try:
-            data, files = receive(self.socket)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            data, files = b"", []
-        self.ended = not data
-        self.files += files
-        incoming = self._incoming
-        incoming += data
-        messages = []
-        while len(incoming) >= _LENGTH.size:
-            stop = _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
-            if stop > len(incoming):
-                break
-            messages.append(pickle.loads(incoming[_LENGTH.size : stop]))
-            del incoming[:stop]
-        return messages
+    def receive(self) -> Iterator[Message]:
+        """The whole messages that have come. It does not wait for any."""
+        incoming, more = self._incoming, True
+        while more:
+            try:
+                data, files = receive(self.socket)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                data, files = b"", []
+            self.ended = not data
+            self.files += files
+            incoming += data
+            more = bool(files) or len(data) == _READ_BYTES  # A read stops short at a descriptor.
+            while len(incoming) >= _LENGTH.size:
+                stop = _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
+                if stop > len(incoming):
+                    break
+                message = pickle.loads(incoming[_LENGTH.size : stop])
+                del incoming[:stop]
+                yield message
 
     def close(self) -> None:
         self.socket.close()

@@ -12,16 +12,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 from weakref import WeakSet
 
 from shardstream.errors import UsageError, WorkerError
-from shardstream.workers.backlog import Backlog, Task
-from shardstream.workers.channel import Message, nameless_file
+from shardstream.workers.backlog import Backlog, Blame, Task
+from shardstream.workers.channel import Message, Settings, nameless_file
 from shardstream.workers.pickling import Pickled, flatten, write_all
-from shardstream.workers.process import Process, Settings, Surroundings, cause_of_death
+from shardstream.workers.process import Process, Surroundings, cause_of_death
 from shardstream.workers.reports import LOGGER, Notice
 
 _OFFERS_PER_WORKER = 4
@@ -42,12 +40,13 @@ os.register_at_fork(after_in_child=_disown_all)
 
 
 class Dispatcher:
-    def __init__(self, count: int, timeout: float | None, describe: Callable[[Any], str]) -> None:
+    """It refers to nothing of the caller's, which could keep a dropped pool alive."""
+
+    def __init__(self, count: int, timeout: float | None) -> None:
         self.workers: dict[int, Process] = {}
         """By the descriptor of their channel."""
         self.tasks: set[Task] = set()
         """Those whose tickets are open."""
-        self.submitted: deque[Task] = deque()
         self.cancelled: deque[Task] = deque()
         self.notices: deque[Notice] = deque()
         self.restarts = 0
@@ -56,12 +55,11 @@ class Dispatcher:
         """Why there will be no more results."""
         self.lock = threading.Lock()
         self._timeout = timeout
-        self._describe = describe
         self._settings = Settings(count, LOGGER.getEffectiveLevel(), sys.argv)
         self._surroundings = Surroundings.here(count)
         self._job = nameless_file()
         self._backlog = Backlog(_OFFERS_PER_WORKER * count)
-        self._running: dict[int, Task] = {}
+        self._running: dict[int | None, Task] = {}
         self._poll = select.poll()
         self._torn = False
         self._false_start_seconds = 0.0
@@ -72,7 +70,9 @@ class Dispatcher:
         write_all(self._job, flatten(job))  # The interpreters start meanwhile.
         self._tell_workers()
 
-    def exchange(self, wanted: Task | None = None, taken: Task | None = None) -> None:
+    def exchange(
+        self, *, new: Task | None = None, wanted: Task | None = None, taken: Task | None = None
+    ) -> None:
         """Hears the workers and answers them. Waits for news if `wanted` has nothing to give.
 
         `taken` is a task whose first parcel is being handed over.
@@ -80,12 +80,14 @@ class Dispatcher:
         with self.lock:
             try:
                 if not self.failure:
-                    self._exchange(wanted, taken)
+                    self._exchange(new, wanted, taken)
             except WorkerError as error:
-                self.failure = self.failure or error
+                self.failure = self.failure or WorkerError(*error.args)  # Less the caller's frames.
             finally:
                 if self.failure:
                     self._shut()
+                    if new:
+                        new.end(self.failure)
 
     def close(self) -> None:
         self.failure = self.failure or UsageError("The workers have been shut down.")
@@ -102,13 +104,14 @@ class Dispatcher:
             self.workers.popitem()[1].disown()
         self._shut()
 
-    def _exchange(self, wanted: Task | None, taken: Task | None) -> None:
+    def _exchange(self, new: Task | None, wanted: Task | None, taken: Task | None) -> None:
         torn, self._torn = self._torn, True
         if torn:
             self._start_afresh()
         self._hear(self._poll.poll(0))
-        while self.submitted:
-            self._backlog.add(self.submitted.popleft())
+        if new:
+            self.tasks.add(new)
+            self._backlog.add(new)
         while self.cancelled:
             self._cancel(self.cancelled.popleft())
         if taken and taken.worker:
@@ -122,15 +125,14 @@ class Dispatcher:
             events = self._poll.poll(patience)
             self._torn = True
             self._hear(events)
-            self._end_stuck_workers()
+            self._end_stuck_worker()
         self._tell_workers()
         self._torn = False
 
     def _tell_workers(self) -> None:
         for fd, worker in self.workers.items():
-            returns = worker.inbox.returns
-            while returns:
-                worker.channel.post("return", *returns.popleft())
+            for serial, reusable in worker.inbox.returns():
+                worker.channel.post("return", serial, reusable)
             unsent = 0 if worker.channel.flush() else select.POLLOUT
             self._poll.modify(fd, select.POLLIN | unsent)
         self._backlog.offer()
@@ -160,48 +162,40 @@ class Dispatcher:
 
     def _hear(self, events: list[tuple[int, int]]) -> None:
         dead = []
-        while events:
-            heard = False
-            for fd, _ in events:
-                worker = self.workers[fd]
-                for message in worker.channel.receive():
-                    heard = True
-                    self._handle(worker, message)
-                if worker.channel.ended:
-                    dead.append(self._remove(fd))
-            # A read stops short at each descriptor, and a dead worker's end follows its messages.
-            events = self._poll.poll(0) if heard else []
+        for fd, _ in events:
+            worker = self.workers[fd]
+            for message in worker.channel.receive():
+                self._handle(worker, message)
+            if worker.channel.ended:
+                dead.append(self._remove(fd))
         for worker in dead:
             self._mourn(worker)
 
     def _handle(self, worker: Process, message: Message) -> None:
         match message:
-            case "result", number, seconds, (data, places):
-                self.busy_seconds += seconds
-                worker.since = time.monotonic()
-                parcel = None if data is None else worker.inbox.accept((data, places))
-                if task := self._running.get(number):
-                    if parcel is None:
-                        assert task.spill
-                        parcel = partial(task.spill.load, *places[0][1:])
-                    task.wanted, task.deaths = False, 0
-                    task.received += 1  # No signal is handled between this line and the next.
-                    task.parcels.append(parcel)
+            case "result", number, seconds, label:
+                parcel = worker.inbox.accept(label)  # If nobody wants it, its slots go back.
+                if task := self._progress(worker, number, seconds):
+                    task.receive(parcel)
             case "turn", number:
                 worker.turn, worker.since = number, time.monotonic()
                 if task := self._backlog.offered.pop(number, None):
                     task.worker = worker
                     self._running[number] = task
             case "end", number, seconds, failure:
-                self.busy_seconds += seconds
                 worker.turn = None
-                if task := self._running.pop(number, None):
-                    task.end(failure)
-            case "open", serial, None:
+                if self._progress(worker, number, seconds):
+                    self._running.pop(number).end(failure)
+            case "spilled", number, seconds, start, stop:
+                if (task := self._progress(worker, number, seconds)) and task.spill:
+                    task.receive(partial(task.spill.load, start, stop))
+            case "skipped", number, seconds:
+                self._progress(worker, number, seconds)
+            case "spill", serial, number:
                 spill = worker.inbox.open_spill(serial, worker.channel.files.popleft())
-                if task := self._running.get(worker.turn):  # type: ignore[arg-type]
+                if task := self._running.get(number):
                     task.spill = spill
-            case "open", serial, capacity:
+            case "slot", serial, capacity:
                 worker.inbox.open_slot(serial, capacity, worker.channel.files.popleft())
             case "close", serial:
                 worker.inbox.close_slot(serial)
@@ -210,6 +204,12 @@ class Dispatcher:
             case ("ready",):
                 worker.ready = True
                 self._false_start_seconds = 0.0
+
+    def _progress(self, worker: Process, number: int, seconds: float) -> Task | None:
+        """The task that the worker has advanced, unless that attempt was abandoned."""
+        self.busy_seconds += seconds
+        worker.since = time.monotonic()
+        return self._running.get(number)
 
     def _deadline(self, worker: Process) -> float:
         if self._timeout is None or (worker.ready and worker.turn is None):
@@ -225,19 +225,19 @@ class Dispatcher:
         deadline = min(map(self._deadline, self.workers.values()))
         return 1000 * min(max(deadline - time.monotonic(), 0), 3600)
 
-    def _end_stuck_workers(self) -> None:
-        if self._timeout is None:
-            return
-        for fd, worker in list(self.workers.items()):
-            if self._deadline(worker) <= time.monotonic():
+    def _end_stuck_worker(self) -> None:
+        now = time.monotonic()
+        for fd, worker in self.workers.items():
+            if self._deadline(worker) <= now:
                 self._remove(fd).dump_stack()
                 _, stack = worker.end(_EXIT_SECONDS)
                 if not worker.ready:
                     raise WorkerError(f"A worker is stuck while starting.\n{stack}")
-                if task := self._running.pop(worker.turn, None):  # type: ignore[arg-type]
-                    stuck = f"gave nothing for {self._timeout:g} s on {self._describe(task.value)}"
-                    task.end(WorkerError(f"A worker {stuck}. It was stuck here:\n{stack}"))
+                if task := self._running.pop(worker.turn, None):
+                    silence = f"A worker gave nothing within timeout={self._timeout} s for "
+                    task.end(Blame(silence, f". It was here:\n{stack}"))
                 self._replace(worker)
+                return
 
     def _mourn(self, worker: Process) -> None:
         code, words = worker.end(_EXIT_SECONDS)
@@ -249,13 +249,12 @@ class Dispatcher:
             self._false_start_seconds += time.monotonic() - worker.since
             if not killed or self._false_start_seconds > _START_SECONDS:
                 raise WorkerError(f"A worker cannot start: it ended with {cause}.\n{words}".strip())
-        task = self._running.get(worker.turn)  # type: ignore[arg-type]
+        task = self._running.get(worker.turn)
         if task:
             task.deaths += 1
         if task and task.deaths >= (_KILLS if killed else _CRASHES):
-            what = f"{task.deaths} workers in turn died on {self._describe(task.value)}"
-            self._running.pop(task.number)
-            task.end(WorkerError(f"{what}, the last with {cause}.\n{words}".strip()))
+            deaths = f"{task.deaths} workers in turn died on "
+            self._running.pop(task.number).end(Blame(deaths, f", the last with {cause}.\n{words}"))
         else:
             LOGGER.warning("Worker %d ended with %s. Its work is done again.", worker.pid, cause)
         self._replace(worker)
@@ -288,7 +287,6 @@ class Dispatcher:
         self._poll = select.poll()
         self._running.clear()
         self._backlog.clear()
-        self.submitted.clear()
         for task in list(self.tasks):
             if not task.ended:
                 self._backlog.add(task)
@@ -305,6 +303,7 @@ class Dispatcher:
             self.workers.popitem()[1].end(max(deadline - time.monotonic(), 0))
         self._backlog.close()
         self._job.close()
+        self._running.clear()
         while self.tasks:
             task = self.tasks.pop()
             task.parcels.clear()

@@ -8,7 +8,7 @@ import os
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from io import FileIO
 from typing import Any, TypeAlias
@@ -33,6 +33,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
+# Twice, since another thread may receive a slot between the first call and the fork.
 os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
@@ -50,17 +51,22 @@ class SpillFile:
         return unflatten(memory)
 
 
+class _Watch(weakref.ref[Any]):
+    __slots__ = ("forks", "serial")
+    forks: int
+    serial: int
+
+
 class Inbox:
     def __init__(self) -> None:
-        self.returns: deque[tuple[int, bool]] = deque()
-        """Filled by the garbage collector, so from any thread and at any moment."""
-        self._slots: dict[int, _core.Mapping] = {}
-        self._watches: dict[int, weakref.ref[Any]] = {}
+        self._slots: dict[int, memoryview] = {}
+        self._watches: dict[int, _Watch] = {}
+        self._dead: deque[_Watch] = deque()
         self._lent: set[int] = set()
 
     def open_slot(self, serial: int, capacity: int, file: FileIO) -> None:
         with file:
-            self._slots[serial] = _core.Mapping(file.fileno(), 0, capacity, True)
+            self._slots[serial] = memoryview(_core.Mapping(file.fileno(), 0, capacity, True))
 
     def close_slot(self, serial: int) -> None:
         del self._slots[serial]
@@ -79,6 +85,13 @@ class Inbox:
                 self._watch(serial, roots[serial])
         return partial(self._load, data, places, roots)
 
+    def returns(self) -> Iterator[tuple[int, bool]]:
+        """Each slot or spill file that has fallen out of use, and whether it may be used again."""
+        while self._dead:
+            watch = self._watches.pop(self._dead.popleft().serial)
+            self._lent.discard(watch.serial)
+            yield watch.serial, watch.forks == _forks
+
     def close(self) -> None:
         self._slots.clear()
         self._watches.clear()
@@ -96,9 +109,6 @@ class Inbox:
         return pickle.loads(source, buffers=buffers)
 
     def _watch(self, serial: int, holder: object) -> None:
-        self._watches[serial] = weakref.ref(holder, partial(self._give_back, serial, _forks))
-
-    def _give_back(self, serial: int, forks: int, _: object) -> None:
-        self._lent.discard(serial)
-        self._watches.pop(serial, None)
-        self.returns.append((serial, forks == _forks))
+        # The callback runs at any moment. One written in Python could swallow a Ctrl-C.
+        watch = self._watches[serial] = _Watch(holder, self._dead.append)
+        watch.serial, watch.forks = serial, _forks

@@ -10,7 +10,7 @@ import struct
 from typing import NamedTuple
 
 from shardstream.workers import channel
-from shardstream.workers.pickling import Memory, map_privately, write_all
+from shardstream.workers.pickling import map_privately, write_all
 
 _HEADER = struct.Struct("5q24x")  # 64 bytes, so that the task's arrays stay aligned.
 _INLINE_BYTES = 1900  # Within a datagram on every system. A larger task travels as a file.
@@ -33,7 +33,7 @@ def put(queue: socket.socket, offer: Offer, task: bytes) -> bool:
     header = _HEADER.pack(*offer)
     try:
         if len(task) <= _INLINE_BYTES:
-            queue.send(header + task)
+            channel.send(queue, header + task, [])
         else:
             with channel.nameless_file() as file:
                 write_all(file, [task])
@@ -50,7 +50,7 @@ def peek(queue: socket.socket) -> Offer | None:
         return None
 
 
-def take(queue: socket.socket) -> tuple[Offer, Memory] | None:
+def take(queue: socket.socket) -> tuple[Offer, memoryview] | None:
     try:
         data, files = channel.receive(queue)
     except BlockingIOError:

@@ -10,42 +10,35 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import FileIO
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shardstream import _core
 from shardstream.workers.channel import Channel, nameless_file, temporary_file
-from shardstream.workers.pickling import Array, Bytes, Pickled, aligned, flatten, write_all
+from shardstream.workers.pickling import Array, Pickled, aligned, flatten, write_all
 
 Place: TypeAlias = tuple[int, int, int]
-"""The serial number of a slot or spill file, and where some bytes start and stop in it."""
+"""The serial number of a slot, and where some bytes start and stop in it."""
 
-Label: TypeAlias = tuple[bytes | Place | None, list[Place]]
-"""A result's pickle and its arrays. Without a pickle, the one place is of a flattened result."""
+Label: TypeAlias = tuple[bytes | Place, list[Place]]
+"""A result's pickle and its arrays."""
 
 _INLINE_BYTES = 8 << 10
 _SMALLEST_SLOT = 1 << 20
 _IDLE_SLOT_BYTES = 128 << 20
 _POOL_SPILL_BYTES = 8 << 30
 _SHARE_OF_FREE_DISK = 0.25
+_LEAST_SPILL_COST = 64 << 10  # The trainer keeps a note of each result, however small.
 
 
 @dataclass(eq=False, slots=True)
 class _Slot:
     serial: int
-    memory: Bytes
+    memory: memoryview
     address: int
     used: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class Spill:
-    """The file that one task's results go to while they are far ahead."""
-
-    serial: int
-    file: FileIO
 
 
 class Outbox:
@@ -56,7 +49,8 @@ class Outbox:
         self._filling: list[_Slot] = []
         self._sent: dict[int, _Slot] = {}
         self._idle: list[_Slot] = []  # The last came back last, so the CPU's cache may hold it.
-        self._spilled: dict[int, int] = {}
+        self._spilling: dict[int, tuple[int, FileIO]] = {}  # A serial and a file, by attempt.
+        self._spilled: dict[int, int] = {}  # What each file costs, by serial.
         self._spill_limit = _POOL_SPILL_BYTES // workers
 
     def allocate(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
@@ -66,7 +60,7 @@ class Outbox:
         if dtype.hasobject or count * dtype.itemsize <= _INLINE_BYTES:
             return np.empty(shape, dtype)
         slot, start = self._reserve(count * dtype.itemsize)
-        return np.ndarray(shape, dtype, slot.memory.data, start)
+        return np.ndarray(shape, dtype, slot.memory, start)
 
     def share(self, result: Pickled) -> Label:
         """Puts into slots whatever is not in one yet."""
@@ -100,29 +94,34 @@ class Outbox:
     def can_spill(self) -> bool:
         return sum(self._spilled.values()) < self._spill_limit
 
-    def open_spill(self) -> Spill:
-        file = temporary_file()
+    def spill(self, result: Pickled, number: int) -> tuple[int, int] | None:
+        """Where the result is in the spill file of this attempt. None if the disk refuses it."""
+        try:
+            serial, file = self._spilling.get(number) or self._open_spill(number)
+            start = file.tell()
+            write_all(file, flatten(result))
+        except OSError:
+            self._spill_limit = 0
+            return None
+        self._spilled[serial] += max(file.tell() - start, _LEAST_SPILL_COST)
+        return start, file.tell()
+
+    def close_spill(self, number: int) -> None:
+        if number in self._spilling:
+            self._spilling.pop(number)[1].close()
+
+    def _open_spill(self, number: int) -> tuple[int, FileIO]:
+        serial, file = next(self._serials), temporary_file()
         disk = os.fstatvfs(file.fileno())
         share = int(disk.f_bavail * disk.f_frsize * _SHARE_OF_FREE_DISK)
         self._spill_limit = min(_POOL_SPILL_BYTES, share) // self._workers
-        spill = Spill(next(self._serials), file)
-        self._spilled[spill.serial] = 0
-        return spill
-
-    def spill(self, result: Pickled, spill: Spill) -> Label:
-        start = spill.file.tell()
-        write_all(spill.file, flatten(result))
-        if not start:
-            self._channel.post("open", spill.serial, None, file=FileIO(os.dup(spill.file.fileno())))
-        stop = self._spilled[spill.serial] = spill.file.tell()
-        return None, [(spill.serial, start, stop)]
-
-    def stop_spilling(self) -> None:
-        self._spill_limit = 0
+        self._channel.post("spill", serial, number, file=FileIO(os.dup(file.fileno())))
+        self._spilling[number], self._spilled[serial] = (serial, file), 0
+        return serial, file
 
     def _find(self, array: Array) -> Place | None:
         if self._filling and array.flags.c_contiguous:
-            address = _address(array)
+            address = array.ctypes.data
             for slot in self._filling:
                 if 0 <= (start := address - slot.address) < slot.used:
                     return slot.serial, start, start + array.nbytes
@@ -134,7 +133,7 @@ class Outbox:
         slot, start = self._reserve(sum(aligned(array.nbytes) for array in arrays))
         places = []
         for array in arrays:
-            np.ndarray(array.shape, array.dtype, slot.memory.data, start)[...] = array
+            np.ndarray(array.shape, array.dtype, slot.memory, start)[...] = array
             places.append((slot.serial, start, start + array.nbytes))
             start += aligned(array.nbytes)
         return places
@@ -161,9 +160,9 @@ class Outbox:
         capacity = -(-size // step) * step
         file = nameless_file()
         file.truncate(capacity)
-        memory = np.frombuffer(_core.Mapping(file.fileno(), 0, capacity, True), np.uint8)
-        slot = _Slot(next(self._serials), memory, _address(memory))
-        self._channel.post("open", slot.serial, capacity, file=file)
+        memory = memoryview(_core.Mapping(file.fileno(), 0, capacity, True))
+        slot = _Slot(next(self._serials), memory, np.frombuffer(memory, np.uint8).ctypes.data)
+        self._channel.post("slot", slot.serial, capacity, file=file)
         return slot
 
     def _keep(self, slot: _Slot) -> None:
@@ -172,7 +171,3 @@ class Outbox:
         idle.append(slot)
         while len(idle) > 2 and sum([len(slot.memory) for slot in idle]) > _IDLE_SLOT_BYTES:
             self._channel.post("close", idle.pop(0).serial)
-
-
-def _address(array: Any) -> int:
-    return int(array.ctypes.data)

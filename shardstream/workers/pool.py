@@ -5,15 +5,16 @@ give the same results each time. An array in a result is writable, and valid as 
 refers to it.
 """
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from shardstream.errors import UsageError
-from shardstream.workers.backlog import Task
+from shardstream.errors import UsageError, WorkerError
+from shardstream.workers.backlog import Blame, Task
 from shardstream.workers.dispatcher import Dispatcher
-from shardstream.workers.pickling import Pickled, flatten, for_worker
+from shardstream.workers.pickling import Pickled, flatten, pickle_job, pickle_task
 from shardstream.workers.reports import Failure
 from shardstream.workers.worker import Allocate, Job
 
@@ -38,10 +39,11 @@ class Pool:
     ) -> None:
         if workers < 1:
             raise UsageError(f"A pool needs at least one worker, not {workers}.")
-        pickled = _pickle(job)
+        pickled = _pickle(pickle_job, job)
+        self._describe = describe
         self._orders = itertools.count()
         self._warnings_seen: set[object] = set()
-        self._dispatcher = Dispatcher(workers, timeout, describe)
+        self._dispatcher = Dispatcher(workers, timeout)
         weakref.finalize(self, self._dispatcher.close)
         try:
             self._dispatcher.start(pickled)
@@ -51,13 +53,10 @@ class Pool:
 
     def submit(self, task: Any, priority: int = 0) -> "Ticket":
         """Tasks of higher priority run first, and then those submitted earlier."""
-        dispatcher = self._dispatcher
-        pickled = b"".join(flatten(_pickle(task)))  # type: ignore[arg-type]
-        entry = Task(task, pickled, priority, next(self._orders))
-        ticket = Ticket(self, entry)
-        dispatcher.tasks.add(entry)
-        dispatcher.submitted.append(entry)
-        dispatcher.exchange()
+        pickled = b"".join(flatten(_pickle(pickle_task, task)))
+        entry = Task(pickled, priority, next(self._orders))
+        ticket = Ticket(self, entry, task)
+        self._dispatcher.exchange(new=entry)
         return ticket
 
     @property
@@ -96,8 +95,9 @@ class Pool:
 class Ticket:
     """Gives one task's results, then raises its exception if it had one. Dropping it cancels."""
 
-    def __init__(self, pool: Pool, task: Task) -> None:
+    def __init__(self, pool: Pool, task: Task, value: Any) -> None:
         self._pool = pool
+        self._value = value
         self._task = task
         self._release = weakref.finalize(self, _release, pool._dispatcher, task)
         self._release.atexit = False
@@ -122,8 +122,10 @@ class Ticket:
         error = task.error
         self._release()
         if isinstance(error, Failure):
-            raise error.exception()
-        raise error or StopIteration
+            raise error.chained()
+        if isinstance(error, Blame):
+            raise WorkerError(f"{error.before}{pool._describe(self._value)}{error.after}".strip())
+        raise copy.copy(error) if error else StopIteration
 
     def cancel(self) -> None:
         """Stops the task at its next result, and frees the results that were not read."""
@@ -139,8 +141,8 @@ def _release(dispatcher: Dispatcher, task: Task) -> None:
         dispatcher.exchange()
 
 
-def _pickle(value: Any) -> Pickled:
+def _pickle(pickle: Callable[[Any], Pickled], value: Any) -> Pickled:
     try:
-        return for_worker(value)
+        return pickle(value)
     except Exception as error:
         raise UsageError(f"It cannot be pickled for the workers: {error}") from error

@@ -8,6 +8,7 @@ the worker writes there are its last words: a traceback or a stack.
 
 import fcntl
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -18,11 +19,9 @@ from io import FileIO
 from typing import NamedTuple
 
 from shardstream.errors import WorkerError
-from shardstream.workers.channel import Channel
+from shardstream.workers.channel import STACK_SIGNAL, Channel
 from shardstream.workers.cores import usable_cores
 from shardstream.workers.inbox import Inbox
-
-STACK_SIGNAL = signal.SIGUSR2
 
 _BOOT = """\
 # shardstream worker
@@ -46,12 +45,6 @@ _THREAD_COUNTS = (
     "POLARS_MAX_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
-
-
-class Settings(NamedTuple):
-    workers: int
-    log_level: int
-    argv: list[str]
 
 
 class Surroundings(NamedTuple):
@@ -112,28 +105,34 @@ class Process:
                 fcntl.fcntl(writing, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
     def kill(self) -> None:
-        self._popen.kill()
+        """Also kills the processes that it started."""
+        self._signal(-self.pid, signal.SIGKILL)
 
     def dump_stack(self) -> None:
-        """Makes its Python stack its last words."""
-        self._popen.send_signal(STACK_SIGNAL)
+        self._signal(self.pid, STACK_SIGNAL)
 
     def end(self, patience: float = 0) -> tuple[int, str]:
         """Its return code and last words. It is killed unless it exits in `patience` seconds."""
         try:
-            with suppress(subprocess.TimeoutExpired):
-                self._popen.wait(patience)
+            hang_up = select.poll()
+            hang_up.register(self._lifeline, select.POLLHUP)
+            hang_up.poll(1000 * patience)
         finally:
             self.kill()
             code = self._popen.wait()
-            words = b"" if self._lifeline.closed else self._lifeline.read()
+            words = self._lifeline.read() or b""
             self._close()
-        return code, (words or b"").decode(errors="replace").strip()
+        return code, words.decode(errors="replace").strip()
 
     def disown(self) -> None:
         """For a forked child of the trainer, to which the worker does not belong."""
         self._popen.returncode = 0
         self._close()
+
+    def _signal(self, target: int, number: int) -> None:
+        if self._popen.returncode is None:  # After that, the id may be another's.
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(target, number)
 
     def _close(self) -> None:
         self.channel.close()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from shardstream.workers.pickling import flatten, for_trainer, unflatten
+from shardstream.workers.pickling import flatten, pickle_result, unflatten
 
 LOGGER = logging.getLogger("shardstream")
 
@@ -26,16 +26,20 @@ class Failure(NamedTuple):
     """The exception's class and its bases, by name."""
     arguments: list[tuple[bytes, str]]
     attributes: dict[str, tuple[bytes, str]]
+    members: list["Failure"]
+    """Of an exception group."""
     text: str
     traceback: str
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        bases = [base for base in type(error).__mro__ if issubclass(base, BaseException)]
         return cls(
             _dump(error),
-            _lineage(type(error)),
+            [(base.__name__, _dump(base)) for base in bases],
             [(_dump(value), _show(repr, value)) for value in error.args],
             {name: (_dump(value), _show(repr, value)) for name, value in vars(error).items()},
+            list(map(cls.of, error.exceptions)) if isinstance(error, BaseExceptionGroup) else [],
             _show(str, error),
             "".join(traceback.format_exception(error)),
         )
@@ -48,15 +52,21 @@ class Failure(NamedTuple):
         if type(error) is not kind or _show(str, error) != self.text:
             error = self._assemble(kind, attributes)
         vars(error).update(attributes | vars(error))
+        return error
+
+    def chained(self) -> BaseException:
+        error = self.exception()
         error.__cause__ = WorkerTraceback(f"\n{self.traceback.rstrip()}")
         return error
 
     def _assemble(self, kind: type[BaseException], attributes: dict[str, Any]) -> BaseException:
-        arguments = tuple(_load(*value) for value in self.arguments)
+        arguments = [_load(*value) for value in self.arguments]
+        if self.members:
+            arguments[1:] = [[member.exception() for member in self.members]]
         with suppress(Exception):
-            built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-            error: BaseException = built_in.__new__(kind, *arguments)  # type: ignore[arg-type]
-            built_in.__init__(error, *arguments)  # type: ignore[misc]
+            built_in: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+            error: BaseException = built_in.__new__(kind, *arguments)
+            built_in.__init__(error, *arguments)
             vars(error).update(attributes)
             str(error)
             return error
@@ -68,19 +78,17 @@ class Failure(NamedTuple):
 
 
 class Warned(NamedTuple):
-    text: str
-    lineage: list[tuple[str, bytes]]
+    warning: Failure
     path: str
     line: int
     module: str
 
     def issue(self, seen: set[object]) -> None:
-        key = self.text, self.lineage[0][0], self.path, self.line
+        key = self.warning.text, self.warning.lineage[0][0], self.path, self.line
         if key not in seen:
             seen.add(key)
-            kind: Any = _nearest_class(self.lineage)
-            warning = kind.__new__(kind, self.text)  # Its constructor may want other arguments.
-            warnings.warn_explicit(warning, kind, self.path, self.line, self.module)
+            warning: Any = self.warning.exception()
+            warnings.warn_explicit(warning, type(warning), self.path, self.line, self.module)
 
 
 class Logged(NamedTuple):
@@ -99,10 +107,10 @@ Notice: TypeAlias = Warned | Logged
 def forward_notices(send: Callable[[Notice], None], level: int) -> None:
     """Leaves it to the trainer's filters and handlers what becomes of warnings and log records."""
 
-    def show(message: Warning | str, kind: type[Warning], path: str, line: int, *_: Any) -> None:
+    def show(warning: Warning, kind: type[Warning], path: str, line: int, *_: Any) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         scope = next((frame.f_globals for frame in frames if frame.f_code.co_filename == path), {})
-        send(Warned(str(message), _lineage(kind), path, line, scope.get("__name__", path)))
+        send(Warned(Failure.of(warning), path, line, scope.get("__name__", path)))
 
     class Forwarder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -118,7 +126,7 @@ def forward_notices(send: Callable[[Notice], None], level: int) -> None:
 
 def _dump(value: Any) -> bytes:
     try:
-        return b"".join(flatten(for_trainer(value)))  # type: ignore[arg-type]
+        return b"".join(flatten(pickle_result(value)))
     except Exception:
         return b""
 
@@ -135,11 +143,6 @@ def _show(show: Callable[[Any], str], value: Any) -> str:
         return show(value)
     except Exception:
         return f"<unprintable {type(value).__name__}>"
-
-
-def _lineage(kind: type[BaseException]) -> list[tuple[str, bytes]]:
-    bases = [base for base in kind.__mro__ if issubclass(base, BaseException)]
-    return [(base.__name__, _dump(base)) for base in bases]
 
 
 def _nearest_class(lineage: list[tuple[str, bytes]]) -> type[BaseException]:

@@ -5,6 +5,7 @@ trainer waits for comes first. So no order in which tickets are read can deadloc
 """
 
 import faulthandler
+import gc
 import os
 import select
 import signal
@@ -21,11 +22,10 @@ from numpy.typing import DTypeLike
 
 from shardstream.errors import UsageError
 from shardstream.workers import offers
-from shardstream.workers.channel import Channel
+from shardstream.workers.channel import STACK_SIGNAL, Channel, Message, Settings
 from shardstream.workers.offers import Offer
-from shardstream.workers.outbox import Label, Outbox, Spill
-from shardstream.workers.pickling import Array, Memory, for_trainer, map_privately, unflatten
-from shardstream.workers.process import STACK_SIGNAL, Settings
+from shardstream.workers.outbox import Outbox
+from shardstream.workers.pickling import Array, map_privately, pickle_result, unflatten
 from shardstream.workers.reports import Failure, Notice, forward_notices
 
 Allocate: TypeAlias = Callable[[int | Sequence[int], DTypeLike], Array]
@@ -48,7 +48,6 @@ class _Run:
         self.being_read = False
         self.ahead: deque[tuple[int, int]] = deque()  # Each unread result's index and cost.
         self.cost = 0
-        self.spill: Spill | None = None
 
     @property
     def full(self) -> bool:
@@ -69,12 +68,6 @@ class _Run:
         self.being_read = True
         while self.ahead and self.ahead[0][0] < taken:
             self.cost -= self.ahead.popleft()[1]
-
-    def close(self) -> None:
-        if self.spill:
-            self.spill.file.close()
-        with suppress(Exception):  # Nobody is left to tell.
-            self.results.close()
 
 
 class _Worker:
@@ -116,7 +109,12 @@ class _Worker:
                 case "want", number if number in self.runs:
                     self.runs[number].wanted = True
                 case "cancel", number if number in self.runs:
-                    self.runs.pop(number).close()
+                    self.drop(number)
+
+    def drop(self, number: int) -> None:
+        self.outbox.close_spill(number)
+        with suppress(Exception):  # Nobody is left to tell.
+            self.runs.pop(number).results.close()
 
     def choose(self, offered: bool) -> _Run | None:
         best = min(filter(self.has_room, self.runs.values()), key=_Run.rank, default=None)
@@ -131,48 +129,41 @@ class _Worker:
     def has_room(self, run: _Run) -> bool:
         return not run.full or (not run.being_read and self.outbox.can_spill)
 
-    def results_of(self, task: Memory) -> Generator[Any, None, None]:
+    def results_of(self, task: memoryview) -> Generator[Any, None, None]:
         yield from self.job(unflatten(task), self.outbox.allocate)
 
     def advance(self, run: _Run) -> None:
         number, began = run.offer.number, time.perf_counter()
-        label = failure = None
         try:
-            result = next(run.results, _NO_MORE)
-            if result is not _NO_MORE and run.count >= run.offer.skip:
-                label = self.pack(run, result)
+            kind, *details = self.produce(run)
         except BaseException as error:
-            result, failure = _NO_MORE, Failure.of(error)
+            kind, details = "end", [Failure.of(error)]
         self.outbox.reset()
         _flush_prints()
-        seconds = time.perf_counter() - began
+        self.channel.post(kind, number, time.perf_counter() - began, *details)
         run.count += 1
-        if label:
-            run.wanted = False
-            self.channel.post("result", number, seconds, label)
-        elif result is _NO_MORE:
-            self.runs.pop(number).close()
+        if kind == "end":
             self.turn = None
-            self.channel.post("end", number, seconds, failure)
-        else:
-            self.channel.post("turn", number)  # The trainer has this result, but sees progress.
+            self.drop(number)
 
-    def pack(self, run: _Run, result: Any) -> Label:
+    def produce(self, run: _Run) -> Message:
+        result = next(run.results, _NO_MORE)
+        if result is _NO_MORE:
+            return "end", None
+        if run.count < run.offer.skip:
+            return ("skipped",)
         try:
-            pickled = for_trainer(result)
+            pickled = pickle_result(result)
         except Exception as error:
             raise UsageError(
                 f"A result cannot be sent from a worker: {error}. "
                 "Return values that can be pickled, or use workers=0."
             ) from error
-        if run.full:
-            try:
-                run.spill = run.spill or self.outbox.open_spill()
-                return self.outbox.spill(pickled, run.spill)
-            except OSError:
-                self.outbox.stop_spilling()
+        run.wanted = False
+        if run.full and (span := self.outbox.spill(pickled, run.offer.number)):
+            return "spilled", *span
         run.charge(len(pickled.data) + sum([array.nbytes for array in pickled.arrays]))
-        return self.outbox.share(pickled)
+        return "result", self.outbox.share(pickled)
 
 
 def _flush_prints() -> None:
@@ -184,6 +175,7 @@ def _flush_prints() -> None:
 
 
 def main(lifeline: int, channel_fd: int, queue_fd: int, job_fd: int) -> None:
+    gc.freeze()  # No collection, nor the one at exit, need visit the modules loaded so far.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(STACK_SIGNAL, signal.SIG_DFL)
     faulthandler.enable(lifeline)
@@ -196,6 +188,9 @@ def main(lifeline: int, channel_fd: int, queue_fd: int, job_fd: int) -> None:
         os.set_inheritable(fd, False)
     channel = Channel(socket.socket(fileno=channel_fd))
     os.register_at_fork(after_in_child=channel.close)
+    queue = socket.socket(fileno=queue_fd)
+    channel.socket.setblocking(True)  # Either may have come by a default timeout.
+    queue.setblocking(False)
 
     def notify(notice: Notice) -> None:
         if channel.socket.fileno() >= 0:
@@ -203,19 +198,19 @@ def main(lifeline: int, channel_fd: int, queue_fd: int, job_fd: int) -> None:
             if not channel.sending.locked():  # A finalizer may warn in the middle of a flush.
                 channel.flush()
 
-    if (settings := _await_start(channel)) is None:
-        return
-    sys.argv[:] = settings.argv
-    forward_notices(notify, settings.log_level)
-    job = unflatten(map_privately(FileIO(job_fd, "r+")))
-    channel.post("ready")
-    with socket.socket(fileno=queue_fd) as queue, channel.socket:
-        _Worker(channel, queue, job, settings.workers).serve()
+    with channel.socket, queue, FileIO(job_fd, "r+") as job_file:
+        if settings := _await_start(channel):
+            sys.argv[:] = settings.argv
+            forward_notices(notify, settings.log_level)
+            job = unflatten(map_privately(job_file))
+            channel.post("ready")
+            _Worker(channel, queue, job, settings.workers).serve()
 
 
 def _await_start(channel: Channel) -> Settings | None:
     while not channel.ended:
         channel.socket.recv(1, socket.MSG_PEEK)
-        for _, settings, *_ in channel.receive()[:1]:
-            return Settings(*settings)
+        for message in list(channel.receive()):  # Any others cancel what other workers took.
+            settings: Settings = message[1]
+            return settings
     return None

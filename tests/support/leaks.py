@@ -1,0 +1,47 @@
+"""Checks that a piece of work leaves no process, descriptor or shared memory behind."""
+
+import gc
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+
+def descriptors(pid="self"):
+    """What each open descriptor refers to."""
+    found = set()
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError):  # The listing's own descriptor.
+            found.add((int(fd), os.readlink(f"/proc/{pid}/fd/{fd}")))
+    return found
+
+
+def shared_memory(pid="self"):
+    """The size of each mapped slot, by inode."""
+    sizes = {}
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "memfd:shardstream" in line:
+            span, _, _, _, inode, *_ = line.split()
+            start, stop = span.split("-")
+            sizes[inode] = int(stop, 16) - int(start, 16)
+    return sizes
+
+
+def holdings():
+    gc.collect()
+    children = psutil.Process().children(recursive=True)
+    return {
+        *(("process", child.pid) for child in children),
+        *(("descriptor", *entry) for entry in descriptors()),
+        *(("shared memory", inode) for inode in shared_memory()),
+    }
+
+
+@contextmanager
+def no_leaks():
+    """Batches that the block still refers to count as leaks, so do the work in a function."""
+    before = holdings()
+    yield
+    leaked = holdings() - before
+    assert not leaked, f"left behind: {sorted(leaked)}"

@@ -1,0 +1,226 @@
+"""Workers that die, hang or cannot start. After each fault, nothing is left behind."""
+
+import ctypes
+import os
+import random
+import re
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from shardstream.errors import UsageError, WorkerError
+from shardstream.workers.pool import Pool
+from tests.support.tasks import call, counting, counts
+from tests.support.waiting import is_gone, wait_until
+
+pytestmark = pytest.mark.usefixtures("leak_check")
+
+
+@pytest.mark.parametrize("moment", ["start", "idle", "task", "write", "spill", "forked"])
+def test_a_killed_worker_changes_nothing(moment, tmp_path, caplog):
+    def die_once(now):
+        if now == moment and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            if now == "forked" and not os.fork():
+                signal.pause()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def task(allocate):
+        for index in range(100):
+            if index == 10:
+                die_once("task")
+                die_once("forked")
+            array = allocate(1 << 18, np.int32)
+            array[:1000] = index
+            if index in (20, 90):
+                die_once("write" if index == 20 else "spill")
+            array[1000:] = index
+            yield array
+
+    with Pool(call, 1) as pool:
+        if moment == "idle":
+            list(pool.submit(counting(1)))
+        if moment in ("start", "idle"):
+            os.kill(pool.pids[0], signal.SIGKILL)
+        tickets = [pool.submit(task), pool.submit(counting(5))]
+        wait_until(lambda: pool.submit(counting(0)) and pool.restarts)
+        assert [counts(list(ticket)) for ticket in tickets] == [list(range(100)), list(range(5))]
+        assert pool.restarts == 1
+    [message] = caplog.messages
+    assert "SIGKILL" in message
+
+
+def test_a_hundred_random_kills():
+    rng = random.Random(0)
+    with Pool(call, 2) as pool:
+        tickets = []
+        while pool.restarts < 100:
+            while len(tickets) < 8:
+                count = rng.choice([1, 1, 30])
+                tickets.append((count, pool.submit(counting(count, rng.choice([1, 100_000])))))
+            count, ticket = tickets.pop(0)
+            arrays = []
+            for array in ticket:
+                arrays.append(array)
+                if rng.random() < 0.4:
+                    os.kill(rng.choice(pool.pids), signal.SIGKILL)
+            assert counts(arrays) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("die", "cause"),
+    [
+        (lambda: os._exit(7), "exit status 7"),
+        (lambda: os._exit(0), "exit status 0"),
+        (lambda: ctypes.string_at(0), r"SIGSEGV(?s:.*)test_faults\.py.*in deadly"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+    ],
+)
+def test_a_task_that_keeps_killing_raises_in_its_turn(die, cause):
+    def deadly(_):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        yield 1
+        die()
+
+    with Pool(call, 1, describe=lambda task: f"the {task.__name__} records") as pool:
+        before, ticket, after = map(pool.submit, [counting(300), deadly, counting(3)])
+        assert counts(before) == list(range(300))
+        assert next(ticket) == 1
+        with pytest.raises(WorkerError, match=f"the deadly records.*{cause}"):
+            next(ticket)
+        assert counts(after) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("hang", [lambda: time.sleep(999), lambda: re.match("(a*)*b", "a" * 99)])
+def test_a_stuck_task_raises_with_its_stack(hang):
+    def stuck(_):
+        yield 1
+        hang()
+
+    with Pool(call, 1, timeout=1, describe=lambda task: task.__name__) as pool:
+        ticket, after = pool.submit(stuck), pool.submit(counting(2))
+        assert next(ticket) == 1
+        with pytest.raises(WorkerError, match=r"timeout=1 s for stuck(?s:.*)faults\.py.*in stuck"):
+            next(ticket)
+        assert counts(after) == [0, 1]
+
+
+def test_a_slow_trainer_is_no_timeout():
+    with Pool(call, 1, timeout=0.5) as pool:
+        ticket = pool.submit(counting(1000))
+        next(ticket)
+        time.sleep(1)
+        assert counts(ticket) == list(range(1, 1000))
+        assert pool.restarts == 0
+
+
+def test_a_job_that_cannot_be_loaded_says_why():
+    class Job:
+        def __reduce__(self):
+            return __import__, ("only_in_the_trainer",)
+
+    with Pool(Job(), 2) as pool:
+        for _ in range(2):
+            with pytest.raises(WorkerError, match=r"(?s)cannot start.*No module named 'only_in"):
+                next(pool.submit(None))
+        assert pool.closed
+
+
+def test_a_broken_installation_says_why(tmp_path, monkeypatch):
+    (tmp_path / "numpy.py").write_text("raise ImportError('this NumPy is broken')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Pool(call, 1) as pool, pytest.raises(WorkerError, match="this NumPy is broken"):
+        next(pool.submit(None))
+
+
+def test_a_missing_interpreter_says_why(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    with pytest.raises(WorkerError, match="/no/such/python"):
+        Pool(call, 1)
+
+
+def test_a_dropped_pool_is_closed_though_its_owner_is_in_a_cycle():
+    class Owner:
+        def describe(self, task): ...
+
+    owner = Owner()
+    owner.pool = Pool(call, 2, describe=owner.describe)
+    owner.ticket = owner.pool.submit(counting(1000, 100_000))
+    assert counts([next(owner.ticket)]) == [0]
+
+
+def test_pools_in_turn_and_at_once():
+    with Pool(call, 1) as lasting:
+        ticket = lasting.submit(counting(200))
+        for index in range(200):
+            with Pool(call, 1) as brief:
+                brief.submit(counting(1))
+                assert counts([next(ticket)]) == [index]
+
+
+def test_a_pool_outlives_the_thread_that_made_it():
+    made = []
+
+    def make():
+        made.append(Pool(call, 1))
+        list(made[0].submit(counting(1)))
+
+    thread = threading.Thread(target=make)
+    thread.start()
+    thread.join()
+    with made[0] as pool:
+        assert counts(pool.submit(counting(3))) == [0, 1, 2]
+        assert pool.restarts == 0
+
+
+def test_closing_wakes_a_waiting_thread_and_kills_what_the_job_started():
+    def task(_):
+        with subprocess.Popen(["sleep", "999"]) as child:
+            yield child.pid
+
+    pool = Pool(call, 1)
+    ticket = pool.submit(task)
+    grandchild = next(ticket)
+    closer = threading.Thread(
+        target=lambda: wait_until(pool._dispatcher.lock.locked) or pool.close()
+    )
+    closer.start()
+    with pytest.raises(UsageError, match="shut down"):
+        next(ticket)
+    closer.join()
+    wait_until(lambda: is_gone(grandchild))
+
+
+@contextmanager
+def profiled_by(function):
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_an_interrupt_anywhere_leaves_the_pool_exact():
+    """KeyboardInterrupt is raised after the nth call, as a signal's handler would raise it."""
+
+    def interrupt(frame, event, _):
+        nonlocal countdown
+        if event == "c_return" and "shardstream/workers" in frame.f_code.co_filename:
+            countdown -= 1
+            if not countdown:
+                raise KeyboardInterrupt
+
+    with Pool(call, 1) as pool:
+        for calls in range(1, 80, 5):
+            tickets = [pool.submit(counting(50, 50_000)) for _ in range(2)]
+            countdown, arrays = calls, [next(tickets[0])]
+            with pytest.raises(KeyboardInterrupt), profiled_by(interrupt):
+                arrays += tickets[0]
+            assert counts([*arrays, *tickets[0], *tickets[1]]) == [*range(50), *range(50)]

@@ -6,7 +6,7 @@ neither compression nor where the bytes are kept, and text reaches it as UTF-8. 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 
@@ -25,8 +25,6 @@ Context: TypeAlias = Any
 @dataclass(frozen=True)
 class Format(ABC):
     name: ClassVar[str]
-    suffixes: ClassVar[tuple[str, ...]] = ()
-    """In lower case, with the dot."""
     textual: ClassVar[bool] = False
     """Whether `encoding=` applies."""
 
@@ -150,8 +148,8 @@ class TableFormat(Format):
     def scan(self, file: BinaryIO, size: int) -> Table:
         """Checks and surveys a seekable file of `size` plain bytes."""
 
-    def unpack(self, file: BinaryIO, section: Section, spec: Spec) -> memoryview:
-        """A form of the section that is cheap to pick rows from, for the shared cache to keep."""
+    def unpack(self, file: BinaryIO, section: Section, spec: Spec) -> Iterator[memoryview]:
+        """A form of the section that is cheap to pick rows from, in parts, for the shared cache."""
         raise NotImplementedError
 
     @abstractmethod

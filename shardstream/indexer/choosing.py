@@ -1,0 +1,121 @@
+"""Telling a file's compression and format, and which files of a folder make the corpus."""
+
+import re
+from collections import defaultdict
+from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from shardstream import formats
+from shardstream.errors import BadFileError, UsageError
+from shardstream.indexer.finding import Found, some
+from shardstream.manifest.paths import name_of
+from shardstream.storage.compression import COMPRESSIONS, by_signature, split_suffix
+from shardstream.storage.files import Storage
+from shardstream.storage.plain import Forward, Layers
+from shardstream.storage.store import File, is_url
+from shardstream.storage.stored import Stored
+
+_HEAD = 4096
+_LOOKS_LIKE_TEXT, _EMPTY, _UNKNOWN = "?text", "?empty", "?"
+
+
+def compression_of(stored: Stored, format: str | None) -> str | None:
+    """`format` is None while it is yet to be told."""
+    _, named = split_suffix(name_of(stored.file.path))
+    if format == "files" or (format == "bin" and not named):  # Any bytes may begin these.
+        return None
+    head = bytes(stored.read(0, _HEAD))
+    seen = by_signature(head)
+    if (seen or named) and formats.by_content(head) == "tfrecord":  # Its length may look like any.
+        return None
+    if seen == "zlib" and named != "zlib":
+        inner = b""
+        with suppress(BadFileError):
+            inner = bytes(Forward(stored, Layers("zlib")).read(0, 12))
+        seen = "zlib" if format == "tfrecord" or formats.by_content(inner) == "tfrecord" else None
+    if seen or not named:
+        return seen
+    if named not in COMPRESSIONS:
+        raise BadFileError(
+            f"it is a {named} file, which cannot be read in place. Unpack it, or compress it again "
+            "with zstd or gzip."
+        )
+    raise BadFileError(
+        f"its name says {named}, but it does not begin as {named} does. If it was decompressed on "
+        "its way here, take the suffix off its name. If not, download or copy it again."
+    )
+
+
+def choose(found: Found, asked: str | None, storage: Storage) -> tuple[str, list[File], list[str]]:
+    """The corpus's format, its files, and the paths of the others."""
+    if asked == "files" or (asked and len(found.named) == len(found.files)):
+        return asked, found.files, []
+    kinds = _kinds(found.files, storage)
+    paths = defaultdict(list)
+    for file in found.files:
+        paths[kinds[file.path]].append(file.path)
+    certain = [kind for kind in paths if not kind.startswith("?")]
+    if asked:
+        format = asked
+        wanted: Container[str] = paths
+        if asked in certain:
+            wanted = {asked, _LOOKS_LIKE_TEXT} if asked == "text" else {asked}
+    elif len(certain) > 1:
+        listed = "; ".join(f"{kind} ({some(paths[kind])})" for kind in certain)
+        raise UsageError(
+            f"The files are in several formats: {listed}. Choose with format={certain[0]!r} "
+            "(--format in a command), or with a pattern that matches one kind."
+        )
+    elif certain or _LOOKS_LIKE_TEXT in paths or _UNKNOWN not in paths:
+        format = certain[0] if certain else "text"
+        wanted = certain or [_LOOKS_LIKE_TEXT, _EMPTY]
+    else:
+        raise UsageError(
+            f"The format of {paths[_UNKNOWN][0]} cannot be told from its name or its content. "
+            f"Give format= (--format in a command): one of {', '.join(formats.NAMES)}."
+        )
+    others = {path for kind in paths if kind not in wanted for path in paths[kind]} - found.named
+    if others:
+        # One of a numbered series belongs to it, even if it is empty or its start is damaged.
+        series = {_series(file.path) for file in found.files if file.path not in others}
+        others = {path for path in others if _series(path) not in series}
+    return format, [file for file in found.files if file.path not in others], sorted(others)
+
+
+def _series(path: str) -> str:
+    return re.sub(r"\d+", "0", name_of(path))
+
+
+def _kinds(files: list[File], storage: Storage) -> dict[str, str]:
+    """Names that tell a format are believed, once the first such file has borne them out."""
+    groups: dict[str | None, list[File]] = defaultdict(list)
+    for file in files:
+        groups[formats.by_name(split_suffix(name_of(file.path))[0])].append(file)
+    kinds: dict[str, str] = {}
+    for kind, group in groups.items():
+        first = next((file for file in group if file.size), group[0])
+        if kind and _kind(first, storage) == kind:
+            seen = [kind] * len(group)
+        elif is_url(first.path):
+            with ThreadPoolExecutor(32) as threads:
+                seen = list(threads.map(_kind, group, [storage] * len(group)))
+        else:
+            seen = [_kind(file, storage) for file in group]
+        kinds.update(zip((file.path for file in group), seen, strict=True))
+    return kinds
+
+
+def _kind(file: File, storage: Storage) -> str:
+    name, _ = split_suffix(name_of(file.path))
+    stored = Stored(storage[file.path], file)
+    stored.needed = 256 << 10
+    try:
+        compression = compression_of(stored, None)
+        head = (Forward(stored, Layers(compression)) if compression else stored).read(0, _HEAD)
+    except BadFileError:  # If it is chosen, its scan says what is wrong.
+        return formats.by_name(name) or _UNKNOWN
+    kind = formats.detect(name, bytes(head))
+    if kind == "text" and not formats.by_name(name):
+        return _LOOKS_LIKE_TEXT
+    return kind or (_UNKNOWN if head else _EMPTY)

@@ -1,0 +1,346 @@
+"""From a source to a manifest that is true of it, scanning only the files that none describes."""
+
+import codecs
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from shardstream import formats
+from shardstream.errors import BadFileError, MissingFileError, ShardstreamWarning, UsageError
+from shardstream.indexer.finding import find, is_manifest, some
+from shardstream.manifest.container import pack, unpack
+from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.model import Indexed, Settings
+from shardstream.manifest.paths import MANIFEST_NAME, name_of
+from shardstream.manifest.writer import write_manifest
+from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.compression import MAX_WINDOW_BYTES
+from shardstream.storage.files import Storage
+from shardstream.storage.store import File, is_url
+from shardstream.workers.cores import usable_cores
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+log = logging.getLogger("shardstream")
+
+
+def open_manifest(
+    source: Any,
+    *,
+    format: str | None = None,
+    on_bad: str = "error",
+    encoding: str = "utf-8",
+    storage_options: Mapping[str, Any] | None = None,
+    **format_options: Any,
+) -> Manifest:
+    """A manifest of `source`: one that is there already, or a new one in the user's cache."""
+    request = _request(format, encoding, format_options)
+    return _Indexer(source, request, on_bad, storage_options).open()
+
+
+def index(
+    source: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | str = "auto",
+    executor: "Executor | None" = None,
+    format: str | None = None,
+    on_bad: str = "error",
+    encoding: str = "utf-8",
+    storage_options: Mapping[str, Any] | None = None,
+    **format_options: Any,
+) -> Manifest:
+    """Builds or updates the manifest of `source`, scanning only new and changed files.
+
+    Without `output` it goes where `ss.open(source)` looks: `shardstream.manifest` in a writable
+    folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
+    read the files. The other arguments are those of `ss.open`.
+
+    >>> manifest = ss.index("corpus/")
+    >>> len(manifest), manifest.path
+    (1000, '/data/corpus/shardstream.manifest')
+    """
+    if workers == "auto":
+        workers = usable_cores()
+    if not isinstance(workers, int) or workers < 0:
+        raise UsageError(f'workers must be a number, 0 or more, or "auto", not {workers!r}.')
+    request = _request(format, encoding, format_options)
+    indexer = _Indexer(source, request, on_bad, storage_options)
+    return indexer.index(os.fspath(output) if output else None, max(workers, 1), executor)
+
+
+def last_manifest(
+    source: Any,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    format: str | None = None,
+    encoding: str = "utf-8",
+    **format_options: Any,
+) -> tuple[Manifest, list[str]]:
+    """The manifest of `source` as it was last written, and the data files that it does not name."""
+    request = _request(format, encoding, format_options)
+    return _Indexer(source, request, "error", storage_options).last()
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The settings as a caller gives them, with the format perhaps left to be told."""
+
+    format: str | None
+    options: dict[str, Any]
+    encoding: str = "utf-8"
+    max_window_bytes: int = MAX_WINDOW_BYTES
+
+    def settle(self, name: str) -> Settings:
+        format = formats.create(name, self.options)
+        if self.encoding != "utf-8" and not format.textual:
+            raise UsageError(f"encoding= is for files of text, and {name} files are not.")
+        return Settings(name, unpack(pack(asdict(format))), self.encoding, self.max_window_bytes)
+
+
+def _request(format: str | None, encoding: str, options: dict[str, Any]) -> _Request:
+    try:
+        "".encode(encoding)
+        encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, TypeError):
+        raise UsageError(f"There is no text encoding {encoding!r}.") from None
+    window = options.pop("max_window_bytes", MAX_WINDOW_BYTES)
+    if not isinstance(window, int) or not 0 < window <= MAX_WINDOW_BYTES:
+        raise UsageError(f"max_window_bytes must be from 1 to 2**31, not {window!r}.")
+    return _Request(format and format.lower(), options, encoding, window)
+
+
+class _Indexer:
+    def __init__(
+        self, source: Any, request: _Request, on_bad: str, options: Mapping[str, Any] | None
+    ) -> None:
+        if on_bad not in ("error", "skip"):
+            raise UsageError(f'on_bad must be "error" or "skip", not {on_bad!r}.')
+        self._skip = on_bad == "skip"
+        reuse = isinstance(source, Manifest) and options is None
+        self._storage = source.storage if reuse else Storage(options)
+        self._found = find(source, self._storage)
+        self._request = request
+        self._others: list[str] = []
+
+    def open(self) -> Manifest:
+        found = self._found
+        if len(found.names) == 1 and found.manifests:
+            self._settings_of(found.manifests)
+            return self._report(found.manifests[0])
+        beside = list(self._load(*found.beside))
+        for manifest in beside:
+            if manifest.moved:
+                # Copying gives files new times. Checksums will vouch for them as they are read.
+                copied = {file[:2]: file for file in manifest.files}
+                found.files = [copied.get(file[:2], file) for file in found.files]
+        target = self._in_cache()
+        earlier = [*beside, *self._load(target)]
+        settings, files = self._choose(earlier, beside)
+        for manifest in earlier:
+            # A folder's own manifest is its owner's word on its bad records.
+            if self._current(manifest, settings, files, tolerant=manifest in beside):
+                return self._report(manifest)
+        return self._report(self._build(target, settings, files, earlier, usable_cores(), None))
+
+    def index(self, output: str | None, workers: int, executor: "Executor | None") -> Manifest:
+        found = self._found
+        if len(found.names) == 1 and found.manifests:
+            return self._refresh(found.manifests[0], output, workers, executor)
+        if output:
+            target = self._output(output)
+        elif found.folder and not is_url(found.folder) and os.access(found.folder, os.W_OK):
+            target = os.path.join(found.folder, MANIFEST_NAME)
+        else:
+            target = self._in_cache()
+        earlier = list(self._load(target, *found.beside, self._in_cache(), whole=True))
+        beside = [manifest for manifest in earlier if manifest.path in found.beside]
+        settings, files = self._choose(earlier, beside)
+        if earlier and earlier[0].path == target and self._current(earlier[0], settings, files):
+            return self._report(earlier[0])
+        return self._report(self._build(target, settings, files, earlier, workers, executor))
+
+    def last(self) -> tuple[Manifest, list[str]]:
+        found = self._found
+        if len(found.names) == 1 and found.manifests:
+            return found.manifests[0], []
+        try:
+            manifest = Manifest(
+                found.beside[0] if found.folder and found.beside else self._in_cache(),
+                self._storage,
+            )
+        except MissingFileError:
+            raise MissingFileError(
+                f"{some(found.names)} has no manifest to be compared with. `shardstream index` "
+                "makes one, and checks every record as it does."
+            ) from None
+        from shardstream.indexer.choosing import choose
+
+        _, files, _ = choose(found, manifest.format.name, self._storage)
+        listed = {file.path for file in manifest.files}
+        return manifest, [file.path for file in files if file.path not in listed]
+
+    def _refresh(
+        self, manifest: Manifest, output: str | None, workers: int, executor: "Executor | None"
+    ) -> Manifest:
+        """Brings a manifest up to date with the files that it names."""
+        if manifest.selection:
+            raise UsageError(
+                f"{manifest.path} is one part of a split. Index the corpus, and split it again."
+            )
+        settings = self._settings_of([manifest])
+        files = find([file.path for file in manifest.files], self._storage).files
+        target = self._output(output) if output else manifest.path
+        self._skip |= bool(manifest.bad_records)
+        self._request = replace(self._request, format=settings.format if manifest.chosen else None)
+        self._found.manifests = []
+        return self._report(self._build(target, settings, files, [manifest], workers, executor))
+
+    def _in_cache(self) -> str:
+        request = self._request
+        options = sorted(request.options.items())
+        key = key_of(self._found.names, request.format, options, request.encoding)
+        return Cache.configured().path("manifests", f"{key}.manifest")
+
+    def _output(self, output: str) -> str:
+        store = self._storage[output]
+        path = store.resolve(output)
+        try:
+            there = store.stat(path)
+        except MissingFileError:
+            return f"{path.rstrip('/')}/{MANIFEST_NAME}" if output.endswith("/") else path
+        if there is None:
+            return f"{path}/{MANIFEST_NAME}"
+        self._found.files = [file for file in self._found.files if file != there]
+        ours = path.endswith(".manifest") or is_manifest(there, self._storage)
+        if path in self._found.named or (there.size and not ours):
+            raise UsageError(f"{path} is not a manifest, and will not be overwritten.")
+        return path
+
+    def _load(self, *paths: str, whole: bool = False, quiet: bool = False) -> Iterator[Manifest]:
+        """The manifests that are there and can be used. They only ever save a scan."""
+        for path in dict.fromkeys(paths):
+            try:
+                manifest = Manifest(path, self._storage)
+                if whole:
+                    manifest.check()
+                _ = manifest.files
+            except MissingFileError:
+                continue
+            except BadFileError as error:
+                if not quiet:
+                    log.warning("The corpus is being indexed again. %s", error)
+                continue
+            if not manifest.selection:
+                yield manifest
+
+    def _settings_of(self, manifests: list[Manifest]) -> Settings:
+        """Manifests that were named must agree with one another, and with the call."""
+        first, request = manifests[0].settings, self._request
+        asked = replace(
+            request,
+            options=first.options | request.options,
+            encoding=first.encoding if request.encoding == "utf-8" else request.encoding,
+        )
+        wanted = asked.settle(first.format) if request.format in (None, first.format) else None
+        for manifest in manifests:
+            if wanted is None or manifest.settings[:3] != wanted[:3]:
+                format, options, encoding, _ = manifest.settings
+                raise UsageError(
+                    f"{manifest.path} was made with format={format!r}, encoding={encoding!r} and "
+                    f"the options {options}. To read its files in another way, name the files; to "
+                    "join unlike corpora, use ss.concat."
+                )
+        return first
+
+    def _choose(
+        self, earlier: list[Manifest], beside: list[Manifest]
+    ) -> tuple[Settings, list[File]]:
+        found = self._found
+        if found.folder and beside and self._request == _Request(None, {}):
+            # A call that says nothing reads a folder as its owner indexed it.
+            self._request = _Request(*beside[0].settings)
+            if not beside[0].chosen:
+                self._request = replace(self._request, format=None)
+        if found.manifests:
+            for manifest in found.manifests:
+                if manifest.selection:
+                    raise UsageError(
+                        f"{manifest.path} is one part of a split. Open it by itself, and join "
+                        "datasets with ss.concat."
+                    )
+            self._request = _Request(*self._settings_of(found.manifests))
+        asked = self._request.format
+        for manifest in earlier:
+            alike = asked == (manifest.settings.format if manifest.chosen else None)
+            if alike and manifest.files == found.files:
+                return self._request.settle(manifest.settings.format), found.files
+        from shardstream.indexer.choosing import choose
+
+        name, files, self._others = choose(found, asked, self._storage)
+        return self._request.settle(name), files
+
+    def _current(
+        self, manifest: Manifest, settings: Settings, files: list[File], tolerant: bool = False
+    ) -> bool:
+        allowed = tolerant or self._skip or not manifest.bad_records
+        return allowed and manifest.settings == settings and manifest.files == files
+
+    def _build(
+        self,
+        target: str,
+        settings: Settings,
+        files: list[File],
+        earlier: list[Manifest],
+        workers: int,
+        executor: "Executor | None",
+    ) -> Manifest:
+        # Opening a corpus that is indexed needs none of these.
+        from shardstream.indexer.journal import journal_for
+        from shardstream.indexer.parallel import scan_files
+        from shardstream.indexer.scanning import Scanner
+
+        named = self._found.manifests
+        if target.startswith((cache := Cache.configured()).path("manifests")):
+            cache.prepare("manifests")
+        with journal_for(target, settings, self._skip) as journal:
+            for manifest in self._load(target, whole=True, quiet=True):
+                if self._current(manifest, settings, files):  # Another indexer has been first.
+                    return manifest
+            known: dict[File, tuple[Manifest, int]] = {}
+            for manifest in (*earlier, *named):
+                if manifest.settings == settings or manifest in named:
+                    tolerant = self._skip or manifest in named or not manifest.bad_records
+                    for number, file in enumerate(manifest.files):
+                        if tolerant or not manifest.skipped_in(number):
+                            known[file] = manifest, number
+            new = [f for f in dict.fromkeys(files) if f not in known and f not in journal]
+            log.info("Scanning %d of %d files.", len(new), len(files))
+            if new:
+                scanner = Scanner(settings, self._storage, self._skip)
+                scan_files(scanner, new, journal, workers, executor)
+
+            def indexed(file: File) -> Indexed:
+                return Manifest.indexed(*known[file]) if file in known else journal[file]
+
+            chosen = self._request.format is not None
+            write_manifest(target, self._storage, settings, map(indexed, files), chosen=chosen)
+            return Manifest(target, self._storage)
+
+    def _report(self, manifest: Manifest) -> Manifest:
+        companions = [path for path in self._found.companions if name_of(path) != MANIFEST_NAME]
+        manifest.passed_over = sorted(companions + self._others)
+        if companions:
+            log.info("Passed over, as hidden or not data: %s.", some(companions))
+        if self._others:
+            log.warning("Passed over, as not %s: %s.", manifest.format.name, some(self._others))
+        if manifest.bad_records:
+            examples = "".join(f"\n  {problem}" for problem in islice(manifest.problems(), 5))
+            count = f"{manifest.bad_records:,} bad record{'s' * (manifest.bad_records > 1)}"
+            warnings.warn(f"Left out {count}:{examples}", ShardstreamWarning, stacklevel=5)
+        return manifest

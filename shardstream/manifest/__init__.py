@@ -1,0 +1,1 @@
+"""The manifest, and the reading of records by their positions in it."""

@@ -1,0 +1,209 @@
+"""Making a column be what a Field says. A value is kept as it is, but for a float's rounding."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardstream.blocks.columns import (
+    ABSENT,
+    NULL,
+    Array,
+    Block,
+    Dense,
+    Indices,
+    Lists,
+    Nullable,
+    Objects,
+    Strings,
+    Struct,
+    offsets_of,
+)
+from shardstream.blocks.spec import Field, Spec
+
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Misfit(Exception):
+    """Element `index` of a block does not fit."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
+def column(values: list[Any], spec: Spec) -> Block:
+    """Python values as the column that a decoder would give for `spec`."""
+    return fit(Objects(values), spec)
+
+
+def fit(block: Block, spec: Spec) -> Block:
+    if isinstance(spec, Field):
+        values, states = without_nulls(block)
+        if spec.nullable:
+            with among(np.flatnonzero(states == 0)):
+                return with_nulls(_fit(values, spec), states, spec)
+        if spec.dtype is object:
+            return block if isinstance(block, Objects) else Objects(block.elements(), opaque=True)
+        if states.any():
+            raise Misfit(int(states.argmax()), "it has no value, and defaults= gives none")
+        return _fit(values, spec)
+    assert isinstance(spec, dict)
+    block = as_struct(block, list(spec))
+    return Struct({name: fit(block.fields[name], spec[name]) for name in spec}, len(block))
+
+
+def as_struct(block: Block, names: list[Any]) -> Struct:
+    """The fields of dicts. One that they lack is absent."""
+    if isinstance(block, Struct):
+        absent = Nullable(Objects([None] * len(block)), np.full(len(block), ABSENT, np.uint8))
+        return Struct({name: block.fields.get(name, absent) for name in names}, len(block))
+    dicts = block.elements()
+    _require([isinstance(value, dict | None) for value in dicts], dicts, "is not a dict")
+    fields: dict[Any, Block] = {}
+    for name in names:
+        values = [(value or {}).get(name) for value in dicts]
+        absent_at = np.array([name not in (value or {}) for value in dicts], bool)
+        null_at = np.array([value is None for value in values], bool)
+        states = np.where(absent_at, ABSENT, null_at * NULL).astype(np.uint8)
+        fields[name] = Nullable(Objects(values), states)
+    return Struct(fields, len(dicts))
+
+
+def without_nulls(block: Block) -> tuple[Block, Array]:
+    """The values that there are, and every element's state."""
+    states = np.zeros(len(block), np.uint8)
+    if isinstance(block, Nullable):
+        states, block = block.states, block.values
+    elif isinstance(block, Objects):
+        states[[value is None for value in block.values]] = NULL
+    return block.take(np.flatnonzero(states == 0)) if states.any() else block, states
+
+
+def with_nulls(values: Block, states: Array, field: Field) -> Block:
+    if not len(values) and len(states):
+        values = _placeholder(field)
+    places = np.maximum(np.cumsum(states == 0) - 1, 0)
+    return Nullable(values.take(places) if states.any() else values, states)
+
+
+@contextmanager
+def among(owners: Indices) -> Iterator[None]:
+    """For work on a block whose element i belongs to element `owners[i]` of the caller's."""
+    try:
+        yield
+    except Misfit as misfit:
+        misfit.index = int(owners[misfit.index])
+        raise
+
+
+def _placeholder(field: Field) -> Block:
+    if isinstance(field.dtype, np.dtype):
+        value: Any = np.zeros([size or 0 for size in field.shape], field.dtype)
+    else:
+        value = field.dtype()
+        for size in reversed(field.shape):
+            value = [value] * (size or 0)
+    return _fit(Objects([value]), field)
+
+
+def _fit(block: Block, field: Field) -> Block:
+    if field.dtype is object:
+        return Objects(block.elements(), opaque=True)
+    if not field.shape:
+        return _scalars(block, field)
+    lists, size = _as_lists(block), field.shape[0]
+    if size is not None:
+        _require(lists.lengths == size, lists, f"does not have {size} values")
+    with among(np.repeat(np.arange(len(lists)), lists.lengths)):
+        items = _fit(lists.items, replace(field, shape=field.shape[1:]))
+    if size is None or not isinstance(items, Dense):
+        return Lists(items, lists.offsets)
+    return Dense(items.array.reshape(len(lists), size, *items.array.shape[1:]), items.native)
+
+
+def _as_lists(block: Block) -> Lists:
+    """A scalar is a sequence of one, as it is in a TFRecord."""
+    if isinstance(block, Lists):
+        return block
+    if isinstance(block, Dense) and block.array.ndim > 1:
+        count, size, *rest = block.array.shape
+        items = Dense(block.array.reshape(count * size, *rest), block.native)
+        return Lists(items, np.arange(count + 1) * size)
+    if isinstance(block, Dense | Strings):
+        return Lists(block, np.arange(len(block) + 1))
+    sequences = (list, tuple, np.ndarray)
+    rows = [row if isinstance(row, sequences) else [row] for row in block.elements()]
+    lengths = np.array([len(row) for row in rows], np.int64)
+    return Lists(Objects([item for row in rows for item in row]), offsets_of(lengths))
+
+
+def _scalars(block: Block, field: Field) -> Block:
+    if isinstance(block, Lists) or (isinstance(block, Dense) and block.array.ndim > 1):
+        lists = _as_lists(block)
+        _require(lists.lengths == 1, lists, "is not one value")
+        return _scalars(lists.items, field)
+    dtype = field.dtype
+    if not isinstance(dtype, np.dtype):
+        return _strings(block, text=dtype is str)
+    if isinstance(block, Dense) and block.array.dtype == dtype:
+        return block
+    if isinstance(block, Dense) and block.array.dtype.kind in "biuf" and field.numeric:
+        cast, kept = _cast(block.array, dtype)
+        _require(kept, block, f"does not fit {dtype}")
+        return Dense(cast)
+    values = block.elements()
+    array = np.zeros(len(values), dtype)
+    _require([_store(array, i, v) for i, v in enumerate(values)], values, f"does not fit {dtype}")
+    return Dense(array)
+
+
+def _cast(array: Array, dtype: "np.dtype[Any]") -> tuple[Array, Array]:
+    """The values as `dtype`, and which of them are still themselves."""
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if array.dtype.kind == "f" and dtype.kind in "fc":
+            return cast, np.isfinite(cast) == np.isfinite(array)
+        # Either test alone misses something: a wrap that wraps back, or a rounding on comparing.
+        return cast, (cast == array) & (cast.real.astype(array.dtype) == array)
+
+
+def _store(array: Array, index: int, value: Any) -> bool:
+    """Whether the value could be put there."""
+    if isinstance(value, _NUMBERS) != (array.dtype.kind in "biufc"):
+        return False
+    try:
+        with np.errstate(all="ignore"):
+            array[index] = value
+    except (ValueError, TypeError, OverflowError):
+        return False
+    if isinstance(value, float | np.floating) and array.dtype.kind in "fc":
+        return bool(np.isfinite(array[index]) == np.isfinite(value))
+    return bool(array[index].item() == (value.item() if isinstance(value, np.generic) else value))
+
+
+def _strings(block: Block, text: bool) -> Block:
+    if isinstance(block, Strings) and (block.text or not text):
+        return replace(block, text=text)
+    values = block.elements()
+    _require([isinstance(value, str | bytes) for value in values], values, "is not a string")
+    if text:
+        _require([isinstance(v, str) or _is_utf8(v) for v in values], values, "is not UTF-8")
+    parts = [v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values]
+    offsets = offsets_of(np.array([len(part) for part in parts], np.int64))
+    return Strings(np.frombuffer(bytearray().join(parts), np.uint8), offsets, text)
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
+
+
+def _require(good: Array | list[bool], values: Block | list[Any], problem: str) -> None:
+    if not np.all(good):
+        index = int(np.argmin(good))
+        value = values[index] if isinstance(values, list) else values.elements()[index]
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        raise Misfit(index, f"{reprlib.repr(value)} {problem}")

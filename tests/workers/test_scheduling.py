@@ -51,7 +51,7 @@ def settle(pool):
 
 
 def spill_files(pid="self"):
-    return [name for _, name in descriptors(pid) if "(deleted)" in name and "memfd" not in name]
+    return {name for _, name in descriptors(pid) if "(deleted)" in name and "memfd" not in name}
 
 
 @pytest.mark.parametrize("workers", [1, 3])

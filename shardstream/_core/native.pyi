@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 _Bytes: TypeAlias = ReadableBuffer | NDArray[Any]
 _Out: TypeAlias = WriteableBuffer | NDArray[Any]
 _Indices: TypeAlias = NDArray[np.int64]
+_Memory: TypeAlias = Any  # A writable buffer, for np.frombuffer.
 
 def use_vectors(wanted: bool, /) -> None:
     """Chooses between the processor's vector kernels (the default) and their portable twins."""
@@ -52,6 +53,38 @@ def scale(values: _Indices, multiplier: int, addend: int, divisor: int, out: _In
 
 def crc32c(data: _Bytes, crc: int = 0) -> int:
     """The Castagnoli checksum of `data`, going on from the `crc` of the bytes before."""
+
+MOST_FIELDS: int
+MOST_PATHS: int
+
+# Its parent's row, its name, the kinds and the count of its values, and four parts of `Lengths`.
+_Seen: TypeAlias = tuple[int, str | None, list[str], int, int, int, int, list[int]]
+
+# Its name, its kind, whether it is nullable, its lists' length or -1, and how many children follow.
+_Column: TypeAlias = tuple[str | None, str, bool, int, int]
+
+def scan(
+    dialect: str, data: _Bytes, final: bool, max_record_bytes: int, max_depth: int, /
+) -> tuple[_Memory, int, list[_Seen], list[tuple[int, str, int]], str | None]:
+    """Gives the int64 starts, the bytes consumed, a row for each path, the bad records and a fault.
+
+    A bad record is its offset, the reason, and its byte at fault or -1. The fault is the reason why
+    no more records can be found, if that is so.
+    """
+
+def decode(
+    dialect: str,
+    buffers: tuple[_Bytes, ...],
+    which: _Indices,
+    starts: _Indices,
+    stops: _Indices,
+    plan: tuple[_Column, ...],
+    /,
+) -> list[tuple[_Memory, _Memory, _Memory]]:
+    """Each column's values, int64 offsets and states. A record that does not fit: ValueError."""
+
+def find_header(data: _Bytes, /) -> int | None:
+    """The first place where a TFRecord's length is followed by its checksum."""
 
 @final
 class Mapping:

@@ -4,7 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "base.h"
+#include "buffer.h"
 
 /* Locals that are released when their function returns. */
 #define VIEW __attribute__((cleanup(PyBuffer_Release))) Py_buffer
@@ -24,6 +24,9 @@ static inline void drop(PyObject **object) { Py_XDECREF(*object); }
 /* "O&" converters that fill a VIEW from an array of int64 or uint64. */
 int words_in(PyObject *array, void *view);
 int words_out(PyObject *array, void *view);
+
+/* A writable Python buffer that takes over this one's memory, and leaves it empty. */
+PyObject *memory_from(Buffer *buffer);
 
 static inline size_t word_count(const Py_buffer *view) { return view->len / sizeof(int64_t); }
 

@@ -1,6 +1,7 @@
 #include "py.h"
 
 #include "crc32c.h"
+#include "survey.h"
 
 static int words(PyObject *array, Py_buffer *view, int flags) {
     if (!array) { /* A later argument was refused. */
@@ -41,11 +42,12 @@ static PyMethodDef module_methods[] = {
 };
 
 /* Each py_NAME.c defines NAME_methods. */
-#define FAMILIES(each) each(columns) each(order)
+#define FAMILIES(each) each(columns) each(order) each(records)
 
 #define DECLARE(family) extern PyMethodDef family##_methods[];
 FAMILIES(DECLARE)
-extern PyType_Spec mapping_spec;
+extern PyType_Spec mapping_spec, memory_spec;
+extern PyObject *memory_type;
 
 static int fill_module(PyObject *module) {
     choose_kernels(true);
@@ -53,6 +55,10 @@ static int fill_module(PyObject *module) {
 #define ADD(family) \
     if (PyModule_AddFunctions(module, family##_methods) < 0) return -1;
     FAMILIES(ADD)
+    if (!(memory_type = PyType_FromSpec(&memory_spec))) return -1;
+    if (PyModule_AddIntMacro(module, MOST_FIELDS) < 0 ||
+        PyModule_AddIntMacro(module, MOST_PATHS) < 0)
+        return -1;
     OWNED *mapping = PyType_FromSpec(&mapping_spec);
     return PyModule_AddObjectRef(module, "Mapping", mapping);
 }

@@ -1,0 +1,118 @@
+#include "columns.h"
+
+enum { PRESENT, NULL_STATE, ABSENT }; /* As in blocks/columns.py. */
+
+INLINE bool is_string(Kind kind) {
+    return kind == KIND_TEXT || kind == KIND_BYTES || kind == KIND_OTHER;
+}
+
+void columns_begin(Columns *columns) {
+    for (Column *column = columns->all; column < columns->all + columns->count; column++)
+        if (is_string(column->kind) || (column->kind == KIND_LIST && column->length == ANY_LENGTH))
+            *PUSH(&column->offsets, int64_t) = 0;
+}
+
+INLINE void add_string(const Columns *columns, Column *column, const void *bytes, size_t size) {
+    buffer_append(&column->values, bytes, size);
+    if (column->kind == KIND_OTHER)
+        buffer_append(&column->values, columns->separator, strlen(columns->separator));
+    *PUSH(&column->offsets, int64_t) = column->values.size;
+}
+
+static void add_placeholder(const Columns *columns, Column *column) {
+    size_t width = width_of(column->kind);
+    if (is_string(column->kind)) {
+        const char *text = column->kind == KIND_OTHER ? columns->null : "";
+        add_string(columns, column, text, strlen(text));
+    } else if (column->kind != KIND_LIST) {
+        memset(buffer_extend(&column->values, width), 0, width);
+    } else if (column->length == ANY_LENGTH) {
+        *PUSH(&column->offsets, int64_t) = column->items;
+    } else {
+        for (int64_t i = 0; i < column->length; i++) add_placeholder(columns, column + 1);
+    }
+}
+
+INLINE bool add_numbers(Column *column, const Tape *tape, const Token *run) {
+    size_t size = run->length * width_of(column->kind);
+    const uint8_t *data = token_data(tape, run);
+    if (run->kind == column->kind) {
+        buffer_append(&column->values, data, size);
+        return true;
+    }
+    if (run->kind != KIND_INT64 || column->kind != KIND_FLOAT64 || run->inexact) return false;
+    double *out = buffer_extend(&column->values, size);
+    for (size_t i = 0; i < run->length; i++) out[i] = (int64_t)load64(data + 8 * i);
+    return true;
+}
+
+static bool add_list(Columns *columns, Column *column, const Tape *tape, Token *list);
+static bool add_map(Columns *columns, Column *column, const Tape *tape, Token *map);
+
+/* `token` is NULL for an absent field. */
+INLINE bool add_value(Columns *columns, Column *column, const Tape *tape, Token *token) {
+    if (column->nullable) {
+        uint8_t state = !token ? ABSENT : token->kind == KIND_NULL ? NULL_STATE : PRESENT;
+        *PUSH(&column->states, uint8_t) = state;
+        if (state != PRESENT) {
+            add_placeholder(columns, column);
+            return true;
+        }
+    }
+    if (!token) return false;
+    if (column->kind == KIND_OTHER) {
+        add_string(columns, column, tape->record + token->start, token->stop - token->start);
+        return true;
+    }
+    if (token->collapsible && token->length == 1 && column->kind != KIND_LIST) {
+        token++;
+        while (!token_items(token)) token++;
+    }
+    if (width_of(column->kind)) return width_of(token->kind) && add_numbers(column, tape, token);
+    if (token->kind != column->kind) return false;
+    if (token->kind == KIND_LIST) return add_list(columns, column, tape, token);
+    if (token->kind == KIND_MAP) return add_map(columns, column, tape, token);
+    add_string(columns, column, token_data(tape, token), token->length);
+    return true;
+}
+
+static bool add_list(Columns *columns, Column *column, const Tape *tape, Token *list) {
+    if (column->length == ANY_LENGTH)
+        *PUSH(&column->offsets, int64_t) = column->items += list->length;
+    else if ((size_t)column->length != list->length)
+        return false;
+    EACH_ITEM(item, list) {
+        if (token_items(item) && !add_value(columns, column + 1, tape, item)) return false;
+    }
+    return true;
+}
+
+static bool add_map(Columns *columns, Column *column, const Tape *tape, Token *map) {
+    uint32_t parent = column - columns->all;
+    EACH_PAIR(key, value, map) {
+        uint32_t node = key->node; /* `tape_field` has found those of the root. */
+        if (parent != ROOT && key->kind == KIND_TEXT)
+            node = paths_find(&columns->paths, parent, token_data(tape, key), key->length);
+        columns->all[node].latest = value;
+    }
+    for (Column *child = column + 1; child < column + column->extent; child += child->extent) {
+        if (!add_value(columns, child, tape, child->latest)) return false;
+        child->latest = NULL;
+    }
+    return true;
+}
+
+bool columns_add(Columns *columns, const Tape *tape) {
+    return add_value(columns, columns->all, tape, token_at(tape, 0));
+}
+
+static void expect(Buffer *buffer, size_t done, size_t total) {
+    if (buffer->size) buffer_reserve(buffer, buffer->size / done * (total - done));
+}
+
+void columns_expect(Columns *columns, size_t done, size_t total) {
+    for (Column *column = columns->all; column < columns->all + columns->count; column++) {
+        expect(&column->values, done, total);
+        expect(&column->offsets, done, total);
+    }
+}

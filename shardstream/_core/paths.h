@@ -1,0 +1,26 @@
+/* A tree of names. Nodes are numbered in the order of their adding, from the root, which is 0. */
+#pragma once
+
+#include "buffer.h"
+
+enum { ROOT = 0 };
+
+typedef struct {
+    uint32_t parent, hash;
+    size_t name, size; /* The name's place in `Paths.names`. */
+    bool named;        /* The root and the items of a list are not. */
+} Path;
+
+typedef struct {
+    Buffer nodes, names;
+    Buffer slots; /* A hash table of the named nodes' numbers. ROOT marks a free slot. */
+} Paths;
+
+/* `name` may be NULL. */
+uint32_t paths_add(Paths *paths, uint32_t parent, const uint8_t *name, size_t size);
+
+/* Returns ROOT if `parent` has no such child. */
+uint32_t paths_find(const Paths *paths, uint32_t parent, const uint8_t *name, size_t size);
+
+void paths_clear(Paths *paths);
+void paths_free(Paths *paths);

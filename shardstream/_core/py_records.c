@@ -1,0 +1,246 @@
+#include "py.h"
+
+#include "records.h"
+#include "tfrecord.h"
+
+/* Each is defined as NAME_dialect. */
+#define DIALECTS(each) \
+    each(lines) each(filled_lines) each(json_lines) each(json_array) each(examples) each(payloads)
+
+#define DECLARE(name) extern const Dialect name##_dialect;
+DIALECTS(DECLARE)
+
+static int dialect_named(PyObject *name, void *out) {
+#define ADDRESS(name) &name##_dialect,
+    static const Dialect *const dialects[] = {DIALECTS(ADDRESS) NULL};
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    for (const Dialect *const *dialect = dialects; text && *dialect; dialect++)
+        if (!strcmp(text, (*dialect)->name)) return *(const Dialect **)out = *dialect, 1;
+    if (text) value_error("no such dialect");
+    return 0;
+}
+
+#define NAME(kind) #kind,
+static const char *const kind_names[] = {KINDS(NAME)[INEXACT] = "INEXACT"};
+
+static int kind_named(PyObject *name, void *out) {
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    for (Kind kind = KIND_NULL + 1; text && kind < KIND_COUNT; kind++)
+        if (!strcmp(text, kind_names[kind])) return *(Kind *)out = kind, 1;
+    if (text) value_error("no such kind of column");
+    return 0;
+}
+
+/* Appends a new reference, which may be NULL after an error. */
+static bool append(PyObject *list, PyObject *item) {
+    OWNED *owned = item;
+    return list && item && PyList_Append(list, item) == 0;
+}
+
+static void tape_free(Tape *tape) {
+    free(tape->tokens.data);
+    free(tape->values.data);
+    paths_free(&tape->scratch);
+}
+
+typedef struct {
+    const Dialect *dialect;
+    Scan scan;
+    size_t consumed;
+} Scanning;
+
+static void scanning_run(void *state) {
+    Scanning *self = state;
+    survey_clear(&self->scan.survey);
+    self->consumed = self->dialect->scan(&self->scan) - self->scan.data;
+}
+
+static void scanning_free(Scanning *self) {
+    tape_free(&self->scan.tape);
+    paths_free(&self->scan.survey.paths);
+    free(self->scan.survey.seen.data);
+    free(self->scan.starts.data);
+    free(self->scan.bad.data);
+}
+
+static PyObject *row_of(const Survey *survey, size_t node) {
+    const Path *path = ITEMS(&survey->paths.nodes, Path) + node;
+    const Seen *seen = ITEMS(&survey->seen, Seen) + node;
+    OWNED *kinds = PyList_New(0), *histogram = PyList_New(0);
+    for (int kind = 0; kind <= INEXACT; kind++)
+        if (seen->kinds >> kind & 1 && !append(kinds, PyUnicode_FromString(kind_names[kind])))
+            return NULL;
+    bool measured = seen->shortest <= seen->longest;
+    for (int bits = 0; measured && bits <= bit_length(seen->longest); bits++)
+        if (!append(histogram, PyLong_FromUnsignedLongLong(seen->histogram[bits]))) return NULL;
+    const uint8_t *name = path->named ? survey->paths.names.data + path->name : NULL;
+    return Py_BuildValue("Iz#OKKKKO", path->parent, name, path->size, kinds, seen->count,
+                         measured ? seen->shortest : 0, seen->longest, seen->total, histogram);
+}
+
+static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
+    __attribute__((cleanup(scanning_free))) Scanning scanning = {0};
+    Scan *scan = &scanning.scan;
+    VIEW data = {0};
+    int final;
+    if (!PyArg_ParseTuple(args, "O&y*pnn", dialect_named, &scanning.dialect, &data, &final,
+                          &scan->max_record_bytes, &scan->tape.max_depth))
+        return NULL;
+    scan->data = data.buf;
+    scan->end = scan->tape.readable = scan->data + data.len;
+    scan->final = final;
+    bool done;
+    WITHOUT_GIL(data.len, done = with_memory(scanning_run, &scanning));
+    if (!done) return PyErr_NoMemory();
+
+    OWNED *rows = PyList_New(0), *bad = PyList_New(0);
+    for (size_t node = 0; node < COUNT(&scan->survey.seen, Seen); node++)
+        if (!append(rows, row_of(&scan->survey, node))) return NULL;
+    for (size_t i = 0; i < COUNT(&scan->bad, Bad); i++) {
+        Bad one = ITEMS(&scan->bad, Bad)[i];
+        if (!append(bad, Py_BuildValue("nsL", one.offset, one.fault, one.within))) return NULL;
+    }
+    return Py_BuildValue("NnOOz", memory_from(&scan->starts), scanning.consumed, rows, bad,
+                         scan->fatal);
+}
+
+typedef struct {
+    const char *data;
+    Py_ssize_t size;
+    uint32_t parent;
+} Name;
+
+typedef struct {
+    const Dialect *dialect;
+    Py_buffer *buffers;
+    size_t buffer_count, count, bytes;
+    Record *records;
+    Name *names; /* One for each column. */
+    Columns columns;
+    Tape tape;
+    Fault fault;
+} Decoding;
+
+static void decoding_run(void *state) {
+    Decoding *self = state;
+    for (const Name *name = self->names; name < self->names + self->columns.count; name++)
+        paths_add(&self->columns.paths, name->parent, (const uint8_t *)name->data, name->size);
+    self->fault = decode(self->dialect, self->records, self->count, &self->tape, &self->columns);
+}
+
+static void decoding_free(Decoding *self) {
+    for (size_t i = 0; i < self->buffer_count; i++) PyBuffer_Release(self->buffers + i);
+    for (size_t i = 0; i < self->columns.count; i++) {
+        free(self->columns.all[i].values.data);
+        free(self->columns.all[i].offsets.data);
+        free(self->columns.all[i].states.data);
+    }
+    PyMem_Free(self->buffers);
+    PyMem_Free(self->records);
+    PyMem_Free(self->names);
+    PyMem_Free(self->columns.all);
+    paths_free(&self->columns.paths);
+    tape_free(&self->tape);
+}
+
+static bool take_records(Decoding *self, PyObject *buffers, const Py_buffer *which,
+                         const Py_buffer *starts, const Py_buffer *stops) {
+    size_t buffer_count = PyTuple_Size(buffers);
+    self->count = word_count(which);
+    if (starts->len != which->len || stops->len != which->len)
+        return value_error("the arrays differ in length");
+    self->buffers = PyMem_New(Py_buffer, buffer_count);
+    self->records = PyMem_New(Record, self->count);
+    if (!self->buffers || !self->records) return PyErr_NoMemory();
+    for (size_t i = 0; i < buffer_count; i = ++self->buffer_count)
+        if (PyObject_GetBuffer(PyTuple_GetItem(buffers, i), self->buffers + i, PyBUF_SIMPLE) < 0)
+            return false;
+    for (size_t i = 0; i < self->count; i++) {
+        size_t index = ((int64_t *)which->buf)[i];
+        size_t start = ((int64_t *)starts->buf)[i], stop = ((int64_t *)stops->buf)[i];
+        if (index >= buffer_count || start > stop || stop > (size_t)self->buffers[index].len)
+            return value_error("a record is out of bounds");
+        const uint8_t *data = self->buffers[index].buf;
+        self->records[i] = (Record){data + start, data + stop, data + self->buffers[index].len};
+        self->bytes += stop - start;
+    }
+    return true;
+}
+
+/* Takes the column at `index` and those below it. Returns how many they are, or 0 on an error. */
+static size_t take_column(Decoding *self, PyObject *plan, size_t index, uint32_t parent,
+                          int depth) {
+    if (index >= self->columns.count || depth > DEEPEST_PATH)
+        return (size_t)value_error("a bad plan");
+    Column *column = self->columns.all + index;
+    Name *name = self->names + index;
+    int nullable;
+    Py_ssize_t children;
+    if (!PyArg_Parse(PyTuple_GetItem(plan, index), "(z#O&pLn)", &name->data, &name->size,
+                     kind_named, &column->kind, &nullable, &column->length, &children))
+        return 0;
+    bool in_map = index != ROOT && self->columns.all[parent].kind == KIND_MAP;
+    bool in_list = index != ROOT && !in_map;
+    if ((column->kind != KIND_MAP && children != (column->kind == KIND_LIST)) ||
+        in_map != (name->data != NULL) || column->length < ANY_LENGTH ||
+        (in_list && (nullable || column->kind == KIND_OTHER || column->kind == KIND_MAP)))
+        return (size_t)value_error("a bad plan");
+    name->parent = parent;
+    column->nullable = nullable;
+    for (column->extent = 1; children > 0; children--) {
+        size_t extent = take_column(self, plan, index + column->extent, index, depth + 1);
+        if (!extent) return 0;
+        column->extent += extent;
+    }
+    return column->extent;
+}
+
+static bool take_plan(Decoding *self, PyObject *plan) {
+    size_t count = PyTuple_Size(plan);
+    self->names = PyMem_Calloc(count, sizeof(Name));
+    self->columns.all = PyMem_Calloc(count, sizeof(Column));
+    if (!self->names || !self->columns.all) return PyErr_NoMemory();
+    self->columns.count = count;
+    size_t taken = take_column(self, plan, ROOT, ROOT, 0);
+    return taken && (taken == count || value_error("a bad plan"));
+}
+
+static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    __attribute__((cleanup(decoding_free))) Decoding decoding = {0};
+    VIEW which = {0}, starts = {0}, stops = {0};
+    PyObject *buffers, *plan;
+    if (!PyArg_ParseTuple(args, "O&O!O&O&O&O!", dialect_named, &decoding.dialect, &PyTuple_Type,
+                          &buffers, words_in, &which, words_in, &starts, words_in, &stops,
+                          &PyTuple_Type, &plan) ||
+        !take_records(&decoding, buffers, &which, &starts, &stops) || !take_plan(&decoding, plan))
+        return NULL;
+    bool done;
+    WITHOUT_GIL(decoding.bytes, done = with_memory(decoding_run, &decoding));
+    if (!done) return PyErr_NoMemory();
+    if (decoding.fault) return value_error(decoding.fault);
+
+    OWNED *columns = PyList_New(0);
+    for (size_t i = 0; i < decoding.columns.count; i++) {
+        Column *column = decoding.columns.all + i;
+        if (!append(columns,
+                    Py_BuildValue("NNN", memory_from(&column->values),
+                                  memory_from(&column->offsets), memory_from(&column->states))))
+            return NULL;
+    }
+    return Py_NewRef(columns);
+}
+
+static PyObject *py_find_header(PyObject *Py_UNUSED(module), PyObject *args) {
+    VIEW data = {0};
+    if (!PyArg_ParseTuple(args, "y*", &data)) return NULL;
+    const uint8_t *start = data.buf, *found;
+    WITHOUT_GIL(data.len, found = find_header(start, start + data.len));
+    return found ? PyLong_FromSsize_t(found - start) : Py_NewRef(Py_None);
+}
+
+PyMethodDef records_methods[] = {
+    {"scan", py_scan, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
+    {"find_header", py_find_header, METH_VARARGS, NULL},
+    {0},
+};

@@ -1,0 +1,35 @@
+"""Lines of UTF-8 text, each without its line end."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from shardstream.blocks.columns import Block
+from shardstream.blocks.spec import Field, Spec
+from shardstream.formats import lines, trees
+from shardstream.formats.base import Context, Header, Records, Scan, Survey
+
+
+@dataclass(frozen=True)
+class Text(trees.TreeFormat):
+    name: ClassVar[str] = "text"
+    textual: ClassVar[bool] = True
+
+    skip_blank: bool = False
+    """Leaves out the lines that are empty, or hold only ASCII white space."""
+
+    def header(self, head: bytes, name: str) -> Header:
+        start = lines.text_start(head)
+        lines.check_line_ends(head)
+        return Header(start)
+
+    def resync(self, data: memoryview, context: Context) -> int | None:
+        return lines.next_line(data)
+
+    def scan(self, data: memoryview, context: Context, final: bool) -> Scan:
+        return self._scan("filled lines" if self.skip_blank else "lines", data, final)
+
+    def spec(self, survey: Survey) -> Spec:
+        return super().spec(survey) or Field(str)
+
+    def decode(self, records: Records, spec: Spec) -> Block:
+        return trees.decode("lines", records, spec, native=True)

@@ -1,0 +1,95 @@
+"""What shardstream costs besides its rate, on the `tokens-jsonl` pipeline with two workers."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from time import perf_counter, sleep
+
+import shardstream as ss
+from benchmarks import racing
+from benchmarks.consuming import touch
+from benchmarks.contestants import shardstream as ours
+from benchmarks.corpora import warm
+from benchmarks.environments import WORK, note
+from benchmarks.processes import MeasurementError, call
+from benchmarks.workloads import OURS, TOKENS, Workload, entrant
+
+STEP_SECONDS = 0.002
+"""A trainer's step, long enough for the workers to keep ahead of it."""
+
+
+def corpora(spelling):
+    corpus = replace(TOKENS, spelling=spelling)
+    return corpus, replace(corpus, records=10 * corpus.records)
+
+
+def prepare(spelling):
+    for corpus in corpora(spelling):
+        racing.derive(OURS, corpus.make())
+
+
+def loader_of(corpus):
+    return ss.Loader(ours.token_batches(ours.manifest(corpus)), workers=2)
+
+
+def state_at(corpus, fraction):
+    with loader_of(corpus) as loader:
+        loader.seek(int(fraction * len(loader)))
+        yield {"state": loader.state_dict()}
+
+
+def first_batch(corpus, state):
+    start = perf_counter()
+    with loader_of(corpus) as loader:
+        if state:
+            loader.load_state_dict(state)
+        touch(next(iter(loader)))
+        yield {"seconds": perf_counter() - start}
+
+
+def gap(corpus):
+    """How long a trainer waits from its last step of one epoch to its first of the next."""
+    with loader_of(corpus) as loader:
+        loader.seek(len(loader) - 100)
+        for _ in loader:
+            sleep(STEP_SECONDS)
+            start = perf_counter()
+        next(iter(loader))
+        yield {"seconds": perf_counter() - start}
+
+
+def import_seconds(module):
+    start = perf_counter()
+    subprocess.run([sys.executable, "-c", f"import {module}"], check=True, cwd=WORK)
+    return perf_counter() - start
+
+
+def steady(corpus, seconds):
+    workload = Workload("costs", "tokens", corpus, [], first=0, target=0)
+    case = racing.measure(workload, entrant(OURS, workers=2), seconds)
+    if "error" in case:
+        raise MeasurementError(case["error"])
+    return case
+
+
+def measure(spelling, rounds, seconds):
+    """The costs' entry in the results: every figure of every round."""
+    corpus, larger = corpora(spelling)
+    state = call(f"{__name__}:state_at", corpus, 0.9)["state"]
+    measured = []
+    for number in range(rounds):
+        note(f"costs, round {number + 1}")
+        warm(corpus.folder)
+        figures = {
+            "import_numpy": import_seconds("numpy"),
+            "import": import_seconds("shardstream"),
+            "first_batch": call(f"{__name__}:first_batch", corpus, None)["seconds"],
+            "resume": call(f"{__name__}:first_batch", corpus, state)["seconds"],
+            "gap": call(f"{__name__}:gap", corpus)["seconds"],
+        }
+        for name, each in ("", corpus), ("larger_", larger):
+            case = steady(each, seconds)
+            figures |= {f"{name}rate": case["rate"], f"{name}memory": case["memory"]}
+        measured.append(figures)
+    sizes = [[each.records, ours.manifest(each).stat().st_size] for each in (corpus, larger)]
+    return {"spelling": spelling, "rounds": measured, "manifests": sizes}

@@ -119,8 +119,10 @@ def is_manifest(file: File, storage: Storage) -> bool:
 
 def _fixed_part(pattern: str) -> str:
     """The folder before the first wildcard, with a slash at its end."""
-    wildcard = _WILDCARD.search(pattern)
-    assert wildcard
+    for wildcard in _WILDCARD.finditer(pattern):
+        end = pattern.find("/", wildcard.start())
+        if end < 0 or not os.path.isdir(pattern[:end]):  # A folder's name may have brackets.
+            break
     return pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
 
 

@@ -152,7 +152,7 @@ class Scanner:
 
     def _seam(self, stored: Stored, position: int, header: Header) -> int | None:
         assert isinstance(self.format, RecordFormat)
-        for size in (64 << 10, SHARD_BYTES):
+        for size in (SHARD_BYTES // 64, SHARD_BYTES):
             found = self.format.resync(stored.read(position - 1, position + size), header.context)
             if found is not None:
                 return position - 1 + found
@@ -170,11 +170,11 @@ class Scanner:
             start = piece.stop
             first = max(start, header.start)
             stop = end if end is not None and end - first < 1.5 * span else first + span
+            if isinstance(plain, Forward) and span == SHARD_BYTES:
+                stop = self._stop_at_entry(plain, start, first, header) or stop
             data = plain.read(start, stop + 1)
             final = len(data) <= stop - start
             data = data[: stop - start]
-            if isinstance(plain, Forward) and span == SHARD_BYTES and not final:
-                data = data[: self._cut_at_entry(plain, data, start, first, header)]
             scan = format.scan(data[first - start :], header.context, final)
             if scan.consumed or final:
                 consumed = len(data) if final else first - start + scan.consumed
@@ -192,17 +192,18 @@ class Scanner:
                 break
         return piece
 
-    def _cut_at_entry(
-        self, plain: Forward, data: memoryview, start: int, first: int, header: Header
-    ) -> int:
-        """Ends a shard just after an entry point, so that the next is cheap to reach."""
+    def _stop_at_entry(self, plain: Forward, start: int, first: int, header: Header) -> int | None:
+        """A shard ends just after an entry point if it can, so the next is cheap to reach."""
         assert isinstance(self.format, RecordFormat)
-        for entry in plain.entries_after(first)[:-3:-1]:
-            before = entry.plain - 1 - start
-            found = self.format.resync(data[before:], header.context) if data[before:] else None
+        data = plain.read(start, first + SHARD_BYTES * 9 // 8)
+        near = [
+            e.plain for e in plain.entries_after(first) if e.plain - first < SHARD_BYTES * 17 // 16
+        ]
+        if near and near[-1] - start < len(data):
+            found = self.format.resync(data[near[-1] - 1 - start :], header.context)
             if found is not None:
-                return before + found
-        return len(data)
+                return near[-1] - 1 + found
+        return None
 
     def _add(
         self, piece: Piece, plain: Stored | Forward, data: memoryview, first: int, scan: Scan

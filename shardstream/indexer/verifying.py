@@ -46,7 +46,7 @@ def verify(source: Any, *, storage_options: Mapping[str, Any] | None = None, **h
     with progress("Verifying", manifest.nbytes) as advance:
         pool = ThreadPoolExecutor(threads)
         try:
-            found = pool.map(lambda task: _compare(manifest, *task, stopped), tasks)
+            found = pool.map(lambda task: _compare(manifest, task[0], task[1], stopped), tasks)
             for (number, shards), problems in zip(tasks, found, strict=True):
                 differences += [Difference(manifest.file_path(number), text) for text in problems]
                 advance(manifest.nbytes * len(shards) // max(manifest.shard_count, 1))

@@ -102,7 +102,7 @@ def among(owners: Indices) -> Iterator[None]:
 
 def _placeholder(field: Field) -> Block:
     if isinstance(field.dtype, np.dtype):
-        value: Any = np.zeros([size or 0 for size in field.shape], field.dtype)
+        value: Any = np.zeros([size or 0 for size in field.shape], field.dtype)[()]
     else:
         value = field.dtype()
         for size in reversed(field.shape):

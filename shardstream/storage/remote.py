@@ -129,11 +129,10 @@ class Remote(Store):
         raise StorageError(f"The request for {path} failed {ATTEMPTS} times: {cause}")
 
     def _system(self, scheme: str) -> Any:
-        options = self._options
-        if scheme in ("s3", "s3a"):  # Its default of 10 would cap the requests in flight.
-            config = {"max_pool_connections": 64, **options.get("config_kwargs", {})}
-            options = {**options, "config_kwargs": config}
+        options = dict(self._options)
         try:
+            if _EXTRAS.get(scheme) == "s3":
+                options["config_kwargs"] = _s3_config() | options.get("config_kwargs", {})
             return fsspec.filesystem(scheme, **options)
         except ImportError as error:
             extra = _EXTRAS.get(scheme)
@@ -150,6 +149,18 @@ class Remote(Store):
         for secret in (*logins, *self._queries.values()):
             text = text.replace(secret, "...")
         return text
+
+
+def _s3_config() -> dict[str, Any]:
+    from botocore.config import Config
+
+    wanted = {
+        "max_pool_connections": 64,
+        "retries": {"total_max_attempts": 1},  # Its attempts would multiply s3fs's and ours.
+        # Some servers send a whole object's checksum with a range of it. We have our own.
+        "response_checksum_validation": "when_required",
+    }
+    return {name: value for name, value in wanted.items() if name in Config.OPTION_DEFAULTS}
 
 
 def _fresh(system: Any) -> Any:
@@ -169,15 +180,13 @@ def _status(error: BaseException) -> int | None:
         return 404
     if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
         return 403
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):  # botocore
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    else:
+    else:  # httpx, aiohttp, gcsfs
         status = getattr(response, "status_code", None) or getattr(error, "status", None)
-    status = status or getattr(error, "code", None)
-    if isinstance(status, int) and status >= 400:
-        return status
-    return _status(error.__cause__) if error.__cause__ else None
+        status = status or getattr(error, "code", None)
+    return status if isinstance(status, int) and status >= 400 else None
 
 
 def _transient(error: Exception, status: int | None) -> bool:

@@ -1,0 +1,159 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardstream.blocks.columns import Dense, Lists, Objects
+from shardstream.blocks.spec import Field
+from shardstream.errors import ElementError, ShardstreamWarning, UnknownFieldError, UsageError
+from shardstream.indexer.indexing import open_manifest
+from shardstream.manifest.fitting import Misfit, fit
+from shardstream.manifest.reader import Reader
+from tests.support.corpora import read_all, write_jsonl
+from tests.support.tfrecord import write_tfrecord
+
+RECORDS = [
+    {"id": 1, "tokens": [1, 2], "text": "a", "score": 5, "meta": {"n": 1, "w": None}},
+    {"id": 2, "tokens": [], "text": None, "meta": {"n": 2, "w": 0.5}},
+    {"id": 3, "tokens": [3, 300], "text": "c", "score": None, "meta": {"n": 3}},
+]
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    return open_manifest(write_jsonl(tmp_path / "a.jsonl", RECORDS))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fields", [["text", "id"], ("id",), "tokens", []])
+def test_names_choose_fields_and_their_order(manifest, fields):
+    names = [fields] if isinstance(fields, str) else list(fields)
+    found = read_all(manifest, fields=fields)
+    assert found == [{name: record[name] for name in names} for record in RECORDS]
+    assert list(found[0]) == list(Reader(manifest, fields=fields).spec) == names
+
+
+def test_dtypes_are_imposed(manifest):
+    reader = Reader(manifest, fields={"id": "float32", "tokens": np.uint16, "meta": {"n": "i1"}})
+    assert repr(reader.spec) == "{'id': float32, 'tokens': uint16[?], 'meta': {'n': int8}}"
+    block = reader.read([2, 0])
+    assert block.fields["id"].array.dtype == np.float32
+    assert block.fields["tokens"].items.array.dtype == np.uint16
+    assert block.fields["tokens"].items.array.tolist() == [3, 300, 1, 2]
+    assert block.fields["meta"].elements() == [{"n": 3}, {"n": 1}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tokens": "uint8"}, r"a.jsonl: record 2: field 'tokens'.*300 does not fit uint8"),
+        ({"id": bool}, "record 2.*3 does not fit bool"),
+        ({"id": str}, "record 2.*3 is not a string"),
+        ({"text": Field(np.dtype(int))}, "record 1.*no value.*defaults="),
+        ({"tokens": Field(np.dtype(int), (2,))}, r"record 1.*\[\] does not have 2 values"),
+        ({"tokens": Field(np.dtype(int))}, "record 2.*is not one value"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_named(manifest, fields, words):
+    with pytest.raises(ElementError, match=words):
+        Reader(manifest, fields=fields).read([2, 1, 0])
+
+
+def test_a_numeric_field_with_gaps_warns_until_it_has_a_default(manifest, recwarn):
+    with pytest.warns(ShardstreamWarning, match=r"'score', 'meta.w'.*defaults="):
+        assert read_all(manifest) == RECORDS
+    for weight in ({"meta.w": 1}, {"meta": {"w": 1}}):
+        reader = Reader(manifest, defaults={"score": -1, "text": "", **weight})
+        for positions in ([0, 1, 2], [1], [0]):
+            block = reader.read(positions)
+            assert isinstance(block.fields["score"], Dense)
+            assert [(row["score"], row["text"], row["meta"]["w"]) for row in block.elements()] == [
+                [(5, "a", 1), (-1, "", 0.5), (-1, "c", 1)][at] for at in positions
+            ]
+    assert not recwarn
+
+
+def test_a_default_must_fit_its_field(manifest):
+    with pytest.raises(UsageError, match=r"default for field 'score'.*nan"):
+        Reader(manifest, defaults={"score": math.nan})
+    found = read_all(manifest, fields={"score": float}, defaults={"score": math.nan})
+    assert np.array_equal([row["score"] for row in found], [5, math.nan, math.nan], equal_nan=True)
+
+
+def test_a_default_for_a_sequence_may_have_another_length(tmp_path):
+    manifest = open_manifest(write_jsonl(tmp_path / "a.jsonl", [{"v": [1, 2]}, {}]))
+    assert read_all(manifest, defaults={"v": []}) == [{"v": [1, 2]}, {"v": []}]
+    assert read_all(manifest, defaults={"v": [0, 0]}) == [{"v": [1, 2]}, {"v": [0, 0]}]
+
+
+@pytest.mark.parametrize(
+    "options", [{"fields": ["nope"]}, {"fields": {"nope": int}}, {"defaults": {"nope": 0}}]
+)
+def test_an_unknown_field_is_named(manifest, options):
+    with pytest.raises(UnknownFieldError, match=r"'nope'.*'tokens'"):
+        Reader(manifest, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*null or absent")
+def test_another_corpus_takes_this_ones_spec(tmp_path):
+    train = [{"v": [1, 2], "w": 0.5, "s": [b"a", b"b"], "rare": 1}, {"v": [], "w": 1.5, "s": b"c"}]
+    spec = open_manifest(write_tfrecord(tmp_path / "train", train)).spec
+    test = write_tfrecord(tmp_path / "test", [{"v": 7, "w": 2, "s": b"d", "more": 0}])
+    reader = Reader(open_manifest(test), fields=spec)
+    assert reader.spec == spec
+    block = reader.read([0])
+    assert isinstance(block.fields["v"], Lists)
+    [found] = block.elements()
+    assert (found["v"].tolist(), found["w"].dtype, found["s"]) == ([7], np.float32, [b"d"])
+    assert sorted(found) == ["s", "v", "w"]
+
+
+def test_bytes_can_be_read_as_text_if_they_are(tmp_path):
+    manifest = open_manifest(write_tfrecord(tmp_path / "a", [{"s": "é"}, {"s": b"\xff"}]))
+    reader = Reader(manifest, fields={"s": str})
+    assert reader.read([0]).elements() == [{"s": "é"}]
+    with pytest.raises(ElementError, match=r"record 1.*not UTF-8"):
+        reader.read([0, 1])
+
+
+def test_origin_and_narrowing(manifest, tmp_path):
+    reader = Reader(
+        manifest, fields={"id": "int8", "score": None}, defaults={"score": 0}, origin=True
+    )
+    path = str(tmp_path / "a.jsonl")
+    assert reader.read([1]).elements() == [{"id": 2, "score": 0, "__file__": path, "__record__": 1}]
+    for names in (["__record__", "score"], ["id"], ["__file__"]):
+        narrow = reader.narrowed(names)
+        assert list(narrow.spec) == names
+        assert narrow.read([1]).elements() == [
+            {n: reader.read([1]).elements()[0][n] for n in names}
+        ]
+    with pytest.raises(UnknownFieldError):
+        reader.narrowed(["text"])
+
+
+INTEGERS = st.sampled_from([2**n + d for n in (0, 7, 8, 24, 31, 53, 63) for d in (-1, 0, 1)])
+
+
+@given(
+    INTEGERS | INTEGERS.map(int.__neg__) | INTEGERS.map(float) | st.floats(),
+    st.sampled_from(["?", "i1", "u1", "i4", "i8", "u8"]),
+)
+def test_a_number_fits_an_integer_dtype_exactly_when_it_is_in_its_range(number, dtype):
+    least, most = (0, 1) if dtype == "?" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    fits = least <= number <= most and number == int(number)
+    for block in (Objects([number]), Dense(np.array([number]))):
+        if fits:
+            assert fit(block, Field(np.dtype(dtype))).array.tolist() == [number]
+        else:
+            with pytest.raises(Misfit):
+                fit(block, Field(np.dtype(dtype)))
+
+
+@pytest.mark.parametrize(("number", "dtype"), [(2**24 + 1, "f4"), (2**63 - 1, "f8"), (1e39, "f4")])
+def test_a_float_dtype_neither_rounds_an_integer_nor_overflows(number, dtype):
+    for block in (Objects([number]), Dense(np.array([number]))):
+        with pytest.raises(Misfit):
+            fit(block, Field(np.dtype(dtype)))

@@ -1,0 +1,207 @@
+import base64
+import logging
+import pickle
+import shutil
+from itertools import chain
+
+import numpy as np
+import pytest
+
+from shardstream.errors import (
+    MissingFileError,
+    StaleManifestError,
+    StorageError,
+    UsageError,
+)
+from shardstream.indexer.finding import find
+from shardstream.indexer.indexing import index, open_manifest
+from shardstream.indexer.verifying import verify
+from shardstream.manifest.reader import Reader
+from shardstream.storage import remote
+from shardstream.storage.files import Storage
+from tests.support import corpora, servers
+from tests.support.corpora import (
+    bgzf,
+    flipped,
+    lines,
+    moving,
+    read_all,
+    rewrite,
+    scans,
+    shuffled_equals,
+    text_of,
+    write,
+    write_corpus,
+    write_lines,
+)
+
+s3, web, small_shards = servers.s3, servers.web, corpora.small_shards
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture(params=["web", "s3"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+def opened(site, *names, **options):
+    """A web server has no listing, so its files are named."""
+    if not names and site.url.startswith("http"):
+        names = sorted(path.name for path in site.folder.iterdir())
+    source = [f"{site.url}/{name}" for name in names] or site.url
+    return open_manifest(source, storage_options=site.storage_options, **options)
+
+
+def fetch_all(reader):
+    fetcher = reader.fetcher(2)
+    try:
+        fetcher.request(np.arange(reader.manifest.records)).wait()
+    finally:
+        fetcher.close()
+
+
+@pytest.mark.parametrize("trouble", [0, 0.05])
+def test_a_remote_corpus_is_the_local_one(site, trouble):
+    rows = [lines(count, seed) for seed, count in enumerate([1500, 0, 300, 300, 300])]
+    for name, part in zip(["a.txt", "b.txt", "c d+é.txt.gz", "e.txt.zst"], rows, strict=False):
+        write_lines(site.folder / name, part)
+    write(site.folder / "f.txt.gz", bgzf(text_of(rows[-1])))
+    site.failing = site.cutting = trouble
+    manifest = opened(site)
+    assert manifest.digest == open_manifest(site.folder).digest
+    fetch_all(Reader(manifest))
+    with moving() as moved:
+        assert shuffled_equals(pickle.loads(pickle.dumps(manifest)), [*chain(*rows)])
+    assert moved.fetched == 0
+    assert verify(manifest).differences == []
+    assert bool(site.faults) == bool(trouble)
+
+
+def test_tables_are_read_remotely(site):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pq.write_table(pa.table({"a": range(100)}), site.folder / "x.parquet", row_group_size=30)
+    np.save(site.folder / "y.npy", np.arange(50))
+    assert shuffled_equals(opened(site, "x.parquet"), [{"a": a} for a in range(100)])
+    assert shuffled_equals(opened(site, "y.npy"), list(range(50)))
+
+
+def test_one_record_costs_one_shard(site):
+    rows = write_corpus(site.folder, files=1, count=3000)
+    reader = Reader(opened(site))
+    with moving() as moved:
+        assert reader.read([1500]).elements() == [rows[1500]]
+    assert 0 < moved.fetched <= 1.5 * corpora.SHARD
+
+
+def test_listings_of_more_than_one_page(s3):
+    write_corpus(s3.folder / "deep" / "er", files=1010, count=1)
+    write(s3.folder / "deep" / "README.md", b"about")
+    for name in ("deep/", "deep/*/0*.txt", "deep/e*"):
+        found = find(f"{s3.url}/{name}", Storage(s3.storage_options))
+        assert [file.path for file in found.files] == [
+            f"{s3.url}/deep/er/{number:05}.txt" for number in range(1010)
+        ]
+
+
+def test_a_manifest_uploaded_with_its_corpus_is_fetched_as_needed(site, tmp_path):
+    rows = [str(number) for number in range(400_000)]
+    write_lines(tmp_path / "local" / "a.txt", rows)
+    size = (tmp_path / "local" / index(tmp_path / "local").path).stat().st_size
+    shutil.copytree(tmp_path / "local", site.folder / "copy")
+    with scans() as scanned, moving() as moved:
+        manifest = opened(
+            site, "copy" if site.url.startswith("s3") else "copy/shardstream.manifest"
+        )
+        assert Reader(manifest).read([7]).elements() == ["7"]
+    assert scanned == []
+    assert moved.fetched < size / 2
+
+
+def test_a_manifest_can_be_written_to_a_bucket(s3):
+    rows = write_corpus(s3.folder / "data")
+    output = f"{s3.url}/indexes/all.manifest"
+    assert index(f"{s3.url}/data", output, storage_options=s3.storage_options).path == output
+    assert read_all(open_manifest(s3.folder / "indexes" / "all.manifest")) == rows
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("change", ["flip", "append", "cut", "delete"])
+def test_a_changed_object_is_stale(site, change, warm):
+    write_corpus(site.folder)
+    manifest = opened(site)
+    if warm:
+        fetch_all(Reader(manifest))
+    path = site.folder / "00001.txt"
+    data = path.read_bytes()
+    if change == "delete":
+        path.unlink()
+    else:
+        rewrite(path, {"flip": flipped(data, 9), "append": data + b"x\n", "cut": data[:9]}[change])
+    for use in (fetch_all, lambda reader: reader.read(np.arange(600))):
+        with pytest.raises(StaleManifestError, match=r"00001.txt"):
+            use(Reader(manifest))
+
+
+def test_a_server_that_ignores_ranges(web):
+    rows = write_corpus(web.folder)
+    web.ranges = False
+    assert shuffled_equals(opened(web), rows)
+
+
+def test_what_is_missing_denied_or_down_is_named(site):
+    write_corpus(site.folder, files=1)
+    with pytest.raises(MissingFileError, match=r"nothing.txt"):
+        opened(site, "nothing.txt")
+    site.password = "x"
+    if site.storage_options:
+        site.storage_options = {**site.storage_options, "secret": "wrong"}
+    with pytest.raises(StorageError, match=r"00000.txt is denied.*storage_options"):
+        opened(site, "00000.txt")
+
+
+def test_a_server_that_keeps_failing_is_not_taken_for_a_missing_file(web):
+    web.failing = 1
+    with pytest.raises(StorageError, match=r"a.txt failed 9 times: HTTP 503"):
+        opened(web, "a.txt")
+
+
+def test_a_web_folder_is_refused_with_the_remedy(web):
+    with pytest.raises(UsageError, match="list of the files' URLs"):
+        open_manifest(f"{web.url}/")
+
+
+def assert_nowhere(secrets, folder, *texts):
+    stored = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
+    names = [str(path) for path in folder.rglob("*")]
+    assert stored
+    for secret in secrets:
+        assert not any(secret.encode() in data for data in stored)
+        assert not any(secret in text for text in (*names, *texts))
+
+
+@pytest.mark.parametrize(
+    "form", ["http://{host}/00000.txt?sig=hunter2", "http://me:hunter2@{host}/00000.txt"]
+)
+def test_credentials_in_a_url_are_used_and_never_kept(web, cache, caplog, form):
+    caplog.set_level(logging.DEBUG, "shardstream")
+    rows = write_corpus(web.folder, files=1)
+    web.password = "hunter2" if "?" in form else base64.b64encode(b"me:hunter2").decode()
+    manifest = open_manifest(form.format(host=web.url.removeprefix("http://")))
+    assert read_all(pickle.loads(pickle.dumps(manifest)))[:3] == rows[:3]
+    web.failing = 1
+    with pytest.raises(StorageError) as failure:
+        read_all(manifest)
+    texts = caplog.text, str(failure.value), repr(manifest), manifest.file_path(0)
+    assert_nowhere(["hunter2"], cache, *texts)
+
+
+def test_storage_options_are_never_kept(s3, cache, caplog):
+    caplog.set_level(logging.DEBUG, "shardstream")
+    rows = write_corpus(s3.folder)
+    assert read_all(opened(s3)) == rows
+    assert_nowhere([servers.KEY, servers.SECRET], cache, caplog.text)

@@ -43,9 +43,11 @@ INLINE double power_of_two(int exponent) {
     return power;
 }
 
-/* Ten is five times two. The fives are applied exactly, in integers, and the twos lose nothing, so
- * the conversion to double is the only rounding. */
+/* Ten is five times two. The fives are applied in one exact step and the twos lose nothing, so
+ * there is only one rounding. */
 INLINE double by_integers(uint64_t digits, int power) {
+    if (power <= 0 && (fives[-power] | digits) >> 53 == 0) /* Both are exact as doubles. */
+        return (double)(int64_t)digits / (int64_t)fives[-power] * power_of_two(power);
     if (power >= 0) return (double)((__uint128_t)digits * fives[power]) * power_of_two(power);
     uint64_t divisor = fives[-power];
     int shift = 62 + bit_length(divisor) - bit_length(digits); /* For 62 or 63 bits of quotient. */
@@ -53,10 +55,6 @@ INLINE double by_integers(uint64_t digits, int power) {
     uint64_t quotient = dividend / divisor;
     bool inexact = quotient * divisor != (uint64_t)dividend;
     return (double)(int64_t)(quotient | inexact) * power_of_two(power - shift);
-}
-
-INLINE uint8_t digit_at(const Decimal *decimal, size_t i) {
-    return i < decimal->whole_size ? decimal->whole[i] : decimal->fraction[i - decimal->whole_size];
 }
 
 /* strtod gets no decimal point, which is all that a locale changes. No double needs more than 768

@@ -17,6 +17,10 @@ enum { SAFE_DIGITS = 19 };
 /* The nearest double. */
 double decimal_value(const Decimal *decimal);
 
+INLINE uint8_t digit_at(const Decimal *decimal, size_t i) {
+    return i < decimal->whole_size ? decimal->whole[i] : decimal->fraction[i - decimal->whole_size];
+}
+
 INLINE bool is_digit(uint8_t byte) { return (uint8_t)(byte - '0') < 10; }
 
 /* Appends the digits at `at` to `*digits`, eight at a time, and returns where they end. */

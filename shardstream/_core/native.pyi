@@ -83,6 +83,25 @@ def decode(
 ) -> list[tuple[_Memory, _Memory, _Memory]]:
     """Each column's values, int64 offsets and states. A record that does not fit: ValueError."""
 
+# Its delimiter, whether it is quoted, whether it is spaced, its columns and width, and its nulls.
+_Csv: TypeAlias = tuple[int, bool, bool, int, int, tuple[bytes, ...]]
+
+def csv_scan(
+    csv: _Csv, data: _Bytes, final: bool, max_record_bytes: int, /
+) -> tuple[_Memory, int, _Memory, _Memory]:
+    """Gives the starts, the bytes consumed, the tallies and the bad rows of csv.h, as int64."""
+
+def csv_decode(
+    csv: _Csv,
+    buffers: tuple[_Bytes, ...],
+    which: _Indices,
+    starts: _Indices,
+    stops: _Indices,
+    wanted: _Indices,
+    /,
+) -> list[tuple[_Memory, _Memory, _Memory]]:
+    """For each pair of a column and a type in `wanted`, its words, text and nulls."""
+
 def find_header(data: _Bytes, /) -> int | None:
     """The first place where a TFRecord's length is followed by its checksum."""
 

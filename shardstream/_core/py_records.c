@@ -1,11 +1,12 @@
 #include "py.h"
 
-#include "records.h"
+#include "py_places.h"
 #include "tfrecord.h"
 
 /* Each is defined as NAME_dialect. */
-#define DIALECTS(each) \
-    each(lines) each(filled_lines) each(json_lines) each(json_array) each(examples) each(payloads)
+#define DIALECTS(each)                                                                             \
+    each(lines) each(filled_lines) each(json_lines) each(json_array) each(examples) each(payloads) \
+        each(msgpack)
 
 #define DECLARE(name) extern const Dialect name##_dialect;
 DIALECTS(DECLARE)
@@ -112,9 +113,7 @@ typedef struct {
 
 typedef struct {
     const Dialect *dialect;
-    Py_buffer *buffers;
-    size_t buffer_count, count, bytes;
-    Record *records;
+    Places places;
     Name *names; /* One for each column. */
     Columns columns;
     Tape tape;
@@ -125,46 +124,21 @@ static void decoding_run(void *state) {
     Decoding *self = state;
     for (const Name *name = self->names; name < self->names + self->columns.count; name++)
         paths_add(&self->columns.paths, name->parent, (const uint8_t *)name->data, name->size);
-    self->fault = decode(self->dialect, self->records, self->count, &self->tape, &self->columns);
+    self->fault = decode(self->dialect, self->places.records, self->places.count, &self->tape,
+                         &self->columns);
 }
 
 static void decoding_free(Decoding *self) {
-    for (size_t i = 0; i < self->buffer_count; i++) PyBuffer_Release(self->buffers + i);
+    places_free(&self->places);
     for (size_t i = 0; i < self->columns.count; i++) {
         free(self->columns.all[i].values.data);
         free(self->columns.all[i].offsets.data);
         free(self->columns.all[i].states.data);
     }
-    PyMem_Free(self->buffers);
-    PyMem_Free(self->records);
     PyMem_Free(self->names);
     PyMem_Free(self->columns.all);
     paths_free(&self->columns.paths);
     tape_free(&self->tape);
-}
-
-static bool take_records(Decoding *self, PyObject *buffers, const Py_buffer *which,
-                         const Py_buffer *starts, const Py_buffer *stops) {
-    size_t buffer_count = PyTuple_Size(buffers);
-    self->count = word_count(which);
-    if (starts->len != which->len || stops->len != which->len)
-        return value_error("the arrays differ in length");
-    self->buffers = PyMem_New(Py_buffer, buffer_count);
-    self->records = PyMem_New(Record, self->count);
-    if (!self->buffers || !self->records) return PyErr_NoMemory();
-    for (size_t i = 0; i < buffer_count; i = ++self->buffer_count)
-        if (PyObject_GetBuffer(PyTuple_GetItem(buffers, i), self->buffers + i, PyBUF_SIMPLE) < 0)
-            return false;
-    for (size_t i = 0; i < self->count; i++) {
-        size_t index = ((int64_t *)which->buf)[i];
-        size_t start = ((int64_t *)starts->buf)[i], stop = ((int64_t *)stops->buf)[i];
-        if (index >= buffer_count || start > stop || stop > (size_t)self->buffers[index].len)
-            return value_error("a record is out of bounds");
-        const uint8_t *data = self->buffers[index].buf;
-        self->records[i] = (Record){data + start, data + stop, data + self->buffers[index].len};
-        self->bytes += stop - start;
-    }
-    return true;
 }
 
 /* Takes the column at `index` and those below it. Returns how many they are, or 0 on an error. */
@@ -212,10 +186,11 @@ static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&O!O&O&O&O!", dialect_named, &decoding.dialect, &PyTuple_Type,
                           &buffers, words_in, &which, words_in, &starts, words_in, &stops,
                           &PyTuple_Type, &plan) ||
-        !take_records(&decoding, buffers, &which, &starts, &stops) || !take_plan(&decoding, plan))
+        !take_places(&decoding.places, buffers, &which, &starts, &stops) ||
+        !take_plan(&decoding, plan))
         return NULL;
     bool done;
-    WITHOUT_GIL(decoding.bytes, done = with_memory(decoding_run, &decoding));
+    WITHOUT_GIL(decoding.places.bytes, done = with_memory(decoding_run, &decoding));
     if (!done) return PyErr_NoMemory();
     if (decoding.fault) return value_error(decoding.fault);
 

@@ -53,6 +53,19 @@ typedef struct {
     const uint8_t *readable; /* The end of its buffer. */
 } Record;
 
+/* Shuffled records miss both the cache and the page table's. So a record's first byte is asked for
+ * well ahead, and the rest just ahead; the processor follows a long one by itself. */
+INLINE void prefetch(const Record *records, size_t i, size_t count) {
+    enum { FAR = 12, NEAR = 2, MOST_BYTES = 2048, LINE = 64 };
+    if (i + FAR < count) __builtin_prefetch(records[i + FAR].start);
+    if (i + NEAR >= count) return;
+    const Record *next = records + i + NEAR;
+    for (ptrdiff_t at = LINE, size = MIN(next->stop - next->start, MOST_BYTES); at < size;
+         at += LINE)
+        __builtin_prefetch(next->start + at);
+    __builtin_prefetch(next->stop);
+}
+
 /* Stops at the first record that is bad or does not fit the columns. */
 Fault decode(const Dialect *dialect, const Record *records, size_t count, Tape *tape,
              Columns *columns);

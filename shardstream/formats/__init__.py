@@ -26,7 +26,8 @@ NAMES = tuple(_FORMATS)
 
 _BY_EXTENSION = {ending: name for name, (_, known) in _FORMATS.items() for ending in known.split()}
 _EXTENSION = re.compile(r"(?:\.|_(?=tfrec))([a-z]+)(?:[-_.]\d+(?:-of-\d+)?)?$")
-_SIGNED = ("npy", "tfrecord", "parquet", "tar")
+_SIGNED = ("npy", "tfrecord", "tar")
+_PARQUET = b"PAR1\x15"  # Known here, so that telling a file's format does not need pyarrow.
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1b"))
 
@@ -49,7 +50,7 @@ def detect(file_name: str, head: bytes) -> str | None:
     whose name says nothing gives None: it has no records, so it suits any corpus.
     """
     seen = by_content(head)
-    return seen if seen in _SIGNED else by_name(file_name) or seen
+    return (by_name(file_name) or seen) if seen in ("text", None) else seen
 
 
 def by_name(file_name: str) -> str | None:
@@ -62,6 +63,8 @@ def by_content(head: bytes) -> str | None:
     """The format whose signature this is; else "text" for text in any encoding; else None."""
     if not head:
         return None
+    if head.startswith(_PARQUET):
+        return "parquet"
     sample = head[:4096]
     controls = len(sample) - len(sample.translate(None, _CONTROLS))
     if controls:  # Every signature has some, so ordinary text imports no other format.

@@ -20,7 +20,7 @@ from shardstream.blocks.columns import Block, Dense, Indices, Lists
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError
 from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
-from shardstream.formats.widening import common_dtype, spread
+from shardstream.formats.widening import common_dtype, lengths_of, spread
 
 _MAX_HEADER_BYTES = 1 << 20
 
@@ -74,7 +74,7 @@ class Npy(TableFormat):
             )
         if len(set(shapes)) == 1:
             return Field(dtype, shapes[0])
-        lengths = spread((shape[0], rows) for _, shape, rows in layouts)
+        lengths = lengths_of(spread((shape[0], rows) for _, shape, rows in layouts))
         return Field(dtype, (None, *shapes[0][1:]), lengths=lengths)
 
     def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:

@@ -14,13 +14,13 @@ from typing import TypeAlias
 
 from shardstream.errors import BadFileError, MissingFileError, StaleManifestError, UsageError
 from shardstream.indexer.indexing import open_manifest
-from shardstream.manifest.model import Manifest
+from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.paths import MANIFEST_NAME
 from shardstream.storage.store import is_url
 from shardstream.storage.writing import locked, writing
 
 Folder: TypeAlias = str | os.PathLike[str]
 
-MANIFEST = "shardstream.manifest"
 _RECEIPT = ".shardstream-receipt.json"
 
 
@@ -58,7 +58,7 @@ def publish(
             draft.rename(final)
         finally:
             _remove(draft, old)
-        return open_manifest(final / MANIFEST)
+        return open_manifest(final / MANIFEST_NAME)
 
 
 def _destination(folder: Folder, inputs: Iterable[str]) -> Path:
@@ -115,7 +115,7 @@ def _stamp_of(folder: Path) -> str | None:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         foreign = entries
     else:
-        ours = (_RECEIPT, MANIFEST)  # Indexing the folder again may have changed the manifest.
+        ours = (_RECEIPT, MANIFEST_NAME)  # Indexing the folder again may have changed the manifest.
         sizes = _sizes(folder).items()
         foreign = [name for name, size in sizes if name not in ours and written.get(name) != size]
     if foreign:
@@ -131,6 +131,6 @@ def _reopened(folder: Path) -> Manifest | None:
     if not all((folder / name).exists() for name in receipt["files"]):
         return None
     try:
-        return open_manifest(folder / MANIFEST)
+        return open_manifest(folder / MANIFEST_NAME)
     except (BadFileError, MissingFileError, StaleManifestError):
         return None

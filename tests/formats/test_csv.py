@@ -1,0 +1,231 @@
+import csv
+import io
+import math
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardstream as ss
+from shardstream.errors import BadFileError, BadRecordError, ShardstreamWarning, UsageError
+from shardstream.formats.csv import Csv
+from tests.support.references import check_csv
+from tests.support.scanning import read_in_steps
+
+pytestmark = pytest.mark.filterwarnings(
+    "error::shardstream.errors.ShardstreamWarning", "ignore:.*defaults="
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Opens texts as the files of one corpus."""
+
+    def read(*texts, suffix=".csv", **options):
+        for number, text in enumerate(texts):
+            (tmp_path / f"{number}{suffix}").write_bytes(text.encode())
+        return list(ss.open(tmp_path, **options))
+
+    return read
+
+
+CELLS = st.text(st.sampled_from('a ,;\t"\r\né\0\u2028'), max_size=12).map("x".__add__) | st.text(
+    st.sampled_from('b,"\n'), min_size=1
+).filter(lambda cell: cell.strip(","))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.integers(1, 80),
+)
+def test_what_python_writes_comes_back_wherever_it_is_cut(rows, delimiter, quoting, step):
+    out = io.StringIO(newline="")
+    csv.writer(out, delimiter=delimiter, quoting=quoting).writerows(["pqr", *rows])
+    expected = [dict(zip("pqr", row, strict=True)) for row in rows]
+    assert read_in_steps(Csv(), out.getvalue().encode(), step) == (expected, [])
+
+
+@settings(max_examples=500)
+@given(st.text(st.sampled_from('aa,,""\r\n'), max_size=14), st.booleans(), st.integers(1, 9))
+def test_any_text_is_split_or_refused_as_pythons_reader_does(text, quoting, step):
+    check_csv(text.encode(), step, quoting)
+
+
+@pytest.mark.filterwarnings("ignore:.*mostly numbers")
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["0", "-7", " 12 ", '"3"'], [0, -7, 12, 3]),
+        (["9223372036854775807", "-9223372036854775808"], [2**63 - 1, -(2**63)]),
+        (["1", "2.50", ".5", "5.", "-1E-3", "1e+22"], [1.0, 2.5, 0.5, 5.0, -0.001, 1e22]),
+        (["1", "-0", "-Infinity", "inf", "NaN"], [1.0, -0.0, -math.inf, math.inf, math.nan]),
+        (["1.000000000000000056e-01", "0.50000000000000000000000"], [0.1, 0.5]),
+        (["1", '""', "3"], [1, None, 3]),
+        *[
+            (cells, cells)
+            for cells in [
+                ["1", "007"],
+                ["1", "+4930123456"],
+                ["1", "9223372036854775808"],
+                ["0.5", "9007199254740993"],
+                ["0.5", "9007199254740993.0"],
+                ["0.5", "0.12345678901234567890123"],
+                ["0.5", "12e3456"],
+                ["0.5", "1e-400"],
+                ["0.5", "01.5"],
+                ["1", "1_000", "0x1f", "-", ".", "1e", "\uff11"],
+                ["Nan", "Inf"],
+            ]
+        ],
+    ],
+    ids=str,
+)
+def test_a_column_is_numeric_only_if_nothing_is_lost(read, cells, values):
+    assert repr([row["v"] for row in read("\n".join(["v", *cells]))]) == repr(values)
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1))
+def test_floats_come_back_exactly(values):
+    text = "v\n" + "".join(f"{value!r}\n{value:.18e}\n" for value in values)
+    elements, _ = read_in_steps(Csv(), text.encode(), 1000)
+    assert [row["v"].hex() for row in elements] == [v.hex() for v in values for _ in range(2)]
+
+
+def test_a_type_holds_for_the_whole_corpus(read):
+    rows = read("a,b\n1,1\n", "b,c,a\n0.5,x,y\n")
+    assert repr(rows) == "[{'a': '1', 'b': 1.0}, {'a': 'y', 'b': 0.5, 'c': 'x'}]"
+
+
+def test_a_mostly_numeric_column_warns_and_names_the_cell(read):
+    texts = "v\n1\n2\n", "v\n3\nn/a\n?\n"
+    with pytest.warns(ShardstreamWarning, match="'v'.*record 3 has 'n/a'.*null_values="):
+        assert read(*texts)[0] == {"v": "1"}
+    assert [row["v"] for row in read(*texts, null_values=["n/a", "?"])] == [1, 2, 3, None, None]
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal", "values"),
+    [
+        ("k;v\na;1.500\nb;2.250\n", ".", [1.5, 2.25]),
+        ("k\tv\na\t1,5\nb\t2\n", ",", [1.5, 2.0]),
+        ('k,v\na,"1,500"\nb,2\n', ",", [1.5, 2.0]),
+    ],
+)
+def test_an_ambiguous_mark_is_not_guessed(read, text, decimal, values):
+    with pytest.warns(ShardstreamWarning, match="decimal="):
+        assert isinstance(read(text)[0]["v"], str)
+    assert [row["v"] for row in read(text, decimal=decimal)] == values
+
+
+def test_a_point_among_decimal_commas_may_group_thousands(read):
+    with pytest.warns(ShardstreamWarning, match=r"'count'.*'1\.500'"):
+        assert read("price;count\n0,5;1.500\n1.25;7\n")[0] == {"price": 0.5, "count": "1.500"}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Stop," she said.', "plain"],
+        ['"An opening quote', 'and a closing one"'],
+        ['"Never closed', "plain"],
+        ['a 5" disk', "plain"],
+    ],
+)
+def test_unquoted_tsv_keeps_its_quote_marks(read, cells):
+    text = "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
+    assert [row["text"] for row in read(text, suffix=".tsv")] == cells
+
+
+def test_quoting_can_be_turned_off(read):
+    assert read('a\tb\n1\t"x"\n') == [{"a": 1, "b": "x"}]
+    assert read('a\tb\n1\t"x"\n', quoting=False) == [{"a": 1, "b": '"x"'}]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        (",a,b", ["column_1", "a", "b"]),
+        ("a,a,a_2", ["a", "a_3", "a_2"]),
+        ("a, b ,", ["a", "b", "column_3"]),
+        ("country,2019,2020", ["country", "2019", "2020"]),
+        ("0,1,2", ["0", "1", "2"]),
+    ],
+)
+def test_every_column_gets_a_name_of_its_own(read, header, names):
+    assert read(f"{header}\nx,y,z\n") == [dict(zip(names, "xyz", strict=True))]
+
+
+@pytest.mark.parametrize(
+    ("text", "doubt", "options", "rows"),
+    [
+        ("Sales\na,b\n1,2\n", "title.*skip_lines=", {"skip_lines": 1}, [{"a": 1, "b": 2}]),
+        ("1,good\n", "looks like a record.*names=", {"names": ["a", "b"]}, [{"a": 1, "b": "good"}]),
+        ("t\nx, y\nz, w\n", "title", {"delimiter": "\t"}, [{"t": "x, y"}, {"t": "z, w"}]),
+    ],
+)
+def test_a_doubtful_header_warns_and_can_be_settled(read, text, doubt, options, rows):
+    with pytest.warns(ShardstreamWarning, match=doubt):
+        read(text)
+    assert read(text, **options) == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ("3", "1 cells and the header has 2"),
+        ("3,x,y", "3 cells and the header has 2"),
+        ("3,x,", "3 cells and the header has 2"),
+        ('3,"x', "quote is not closed"),
+        ('3,"x"y', "quote is not closed"),
+    ],
+)
+def test_a_bad_row_is_named_and_can_be_skipped(read, row, reason):
+    text = f'a,b\n1,x\n{row}\n4,y\n5,"z"\n'
+    with pytest.raises(BadRecordError, match=reason) as caught:
+        read(text)
+    assert (caught.value.record, caught.value.offset) == (1, 8)
+    with warnings.catch_warnings(action="ignore"):
+        assert [row["a"] for row in read(text, on_bad="skip")] == [1, 4, 5]
+
+
+def test_an_unclosed_quote_swallows_nothing(read):
+    with pytest.raises(BadRecordError, match="never closed"):
+        read('a,b\n1,"x\n2,y\n')
+    with pytest.raises(BadFileError, match="quote in its header"):
+        read('a,"b\n1,x\n')
+
+
+def test_a_header_narrower_than_every_row_is_not_taken_for_a_title(read):
+    with pytest.raises(BadRecordError, match="3 cells and the header has 2"):
+        read("a,b\nr,x,y\ns,z,w\n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"delimiter": "::"}, {"null_values": "NA"}, {"names": ["a", "a"]}, {"skip_lines": -1}],
+    ids=str,
+)
+def test_wrong_options_are_named(read, options):
+    with pytest.raises(UsageError, match=f"{next(iter(options))}="):
+        read("a\n", **options)
+
+
+def test_a_large_file_is_entered_among_quoted_line_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardstream.indexer.scanning.PIECE_BYTES", 4096)
+    rows = [{"n": n, "text": f"{n},inner\n" * (n % 40 + 2)} for n in range(500)]
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, ["n", "text"])
+        writer.writeheader()
+        writer.writerows(rows)
+    assert list(ss.open(ss.index(tmp_path, workers=0))) == rows
+
+
+def test_an_unclosed_quote_is_named_before_the_size_limit_is():
+    format = Csv(max_record_bytes=100)
+    context = format.header(b"a,b\n", "a.csv").context
+    scan = format.scan(memoryview(b'1,"x\n' + b"2,y\n" * 30), context, final=False)
+    assert (len(scan.starts), "never closed" in scan.bad[0].reason) == (30, True)

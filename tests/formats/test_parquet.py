@@ -1,0 +1,134 @@
+import datetime
+import decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardstream as ss
+from shardstream.errors import BadFileError
+from shardstream.formats.base import Part
+from shardstream.formats.parquet import Parquet
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*defaults=")
+
+LEAVES = st.sampled_from(
+    [
+        (pa.int8(), st.integers(-128, 127)),
+        (pa.uint64(), st.integers(0, 2**64 - 1)),
+        (pa.float32(), st.floats(width=32, allow_nan=False)),
+        (pa.bool_(), st.booleans()),
+        (pa.string(), st.text(max_size=3)),
+        (pa.dictionary(pa.int32(), pa.string()), st.sampled_from(["a", "b"])),
+        (pa.large_binary(), st.binary(max_size=3)),
+        (pa.binary(2), st.binary(min_size=2, max_size=2)),
+        (pa.date32(), st.dates()),
+        (pa.null(), st.none()),
+    ]
+)
+
+
+def nested(inner):
+    def as_list(pair):
+        return pa.list_(pair[0]), st.lists(pair[1], max_size=3)
+
+    def as_pair(pair):
+        return pa.large_list(pair[0]), st.lists(pair[1], min_size=2, max_size=2)
+
+    def as_struct(pair):
+        return pa.struct([("k", pair[0])]), st.fixed_dictionaries({"k": pair[1]})
+
+    def as_nullable(pair):
+        return pair[0], st.none() | pair[1]
+
+    return st.one_of(inner.map(change) for change in (as_list, as_pair, as_struct, as_nullable))
+
+
+@settings(max_examples=200)
+@given(st.lists(st.recursive(LEAVES, nested, max_leaves=3), min_size=1, max_size=3), st.data())
+def test_rows_are_what_pyarrow_reads(columns, data):
+    count = data.draw(st.integers(1, 6))
+    arrays = [
+        pa.array(data.draw(st.lists(values, min_size=count, max_size=count)), kind)
+        for kind, values in columns
+    ]
+    table, sink = pa.table(arrays, ["a", "a.k", "b"][: len(arrays)]), pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    file, format = pa.BufferReader(sink.getvalue()), Parquet()
+    (section,), survey, context = format.scan(file, file.size())
+    spec = format.spec(survey)
+    part = Part(memoryview(b"".join(format.unpack(file, section, spec))), section, context, "")
+    rows = data.draw(st.lists(st.integers(0, count - 1), max_size=5))
+    block = format.decode(part, np.array(rows, np.int64), spec)
+    assert block.elements() == [table.to_pylist()[row] for row in rows]
+
+
+def test_the_spec_follows_the_values_and_not_the_declared_schema(tmp_path):
+    columns = {
+        "id": pa.array([1, 2], pa.int32()),
+        "score": [0.5, None],
+        "tokens": [[1], [2, 3, 4]],
+        "embedding": pa.array([[1, 2], [3, 4]], pa.list_(pa.float32())),
+        "words": [["a"], ["b"]],
+        "meta": [{"url": "u"}, {"url": "v"}],
+        "turns": [[{"role": "user"}], []],
+        "price": [decimal.Decimal("1.10"), decimal.Decimal("2.20")],
+        "seen": [datetime.datetime(2024, 1, 2), datetime.datetime(2024, 3, 4)],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    ds = ss.open(tmp_path)
+    assert {name: repr(field) for name, field in ds.spec.items()} == {
+        "id": "int32",
+        "score": "float64 | None",
+        "tokens": "int64[?]",
+        "embedding": "float32[2]",
+        "words": "str[1]",
+        "meta": "{'url': str}",
+        "turns": "object",
+        "price": "object",
+        "seen": "object",
+    }
+    assert ds.spec["tokens"].lengths.total == 4
+    assert list(ds) == pa.table(columns).to_pylist()
+    (batch,) = ds.select("embedding", "tokens").padded_batch(2)
+    assert batch["tokens"].tolist() == [[1, 0, 0], [2, 3, 4]]
+    assert batch["embedding"].dtype == np.float32
+    assert batch["embedding"].flags.writeable
+
+
+def test_files_whose_schemas_differ(tmp_path):
+    tables = [
+        pa.table({"n": pa.array([1], pa.int8()), "s": pa.nulls(1, pa.float64()), "mixed": [1]}),
+        pa.table({"mixed": ["x"], "s": [["t"]], "n": [2**40], "new": [True]}),
+    ]
+    for number, table in enumerate(tables):
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    ds = ss.open(tmp_path)
+    assert repr(ds.spec) == "{'n': int64, 's': str[?] | None, 'mixed': object, 'new': bool | None}"
+    assert list(ds) == [table.to_pylist()[0] for table in tables]
+    assert list(ss.open(tmp_path, fields=["new"])) == [{}, {"new": True}]
+
+
+@pytest.mark.parametrize("group", [500, 1_000_000])
+def test_shuffled_rows_of_many_sections_and_of_one_huge_group(tmp_path, group):
+    values = np.random.default_rng(0).integers(2**60, size=(12_000, 128))
+    lists = pa.FixedSizeListArray.from_arrays(values.ravel(), 128)
+    table = pa.table({"id": np.arange(len(values)), "values": lists})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=group)
+    (batch,) = ss.open(tmp_path).shuffle().batch(len(values))
+    assert sorted(batch["id"]) == list(range(len(values)))
+    np.testing.assert_array_equal(batch["values"], values[batch["id"]])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-20], lambda data: data.replace(b"needle", b"noodle", 1)]
+)
+def test_damage_is_found_at_indexing(tmp_path, damage):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"s": ["needle"]}), path, compression=None, write_page_checksum=True)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(BadFileError, match=r"a\.parquet.*cut short, damaged"):
+        ss.open(path)

@@ -72,24 +72,27 @@ class Csv(RecordFormat):
     def header(self, head: bytes, name: str) -> Header:
         quoted = self.quoting is not False
         layout = find_layout(head, name, self.delimiter, quoted, self.skip_lines, self.names)
-        context = layout._asdict()
+        context = layout._asdict() | {"quoted": quoted}
         start = context.pop("start")
+        if self.quoting is None and layout.delimiter == "\t" and head.find(b'"') >= start:
+            context |= self._quoting_of_tsv(memoryview(head)[start:], context)
         if context["doubt"]:
             context["doubt"] = f"{name}: {context['doubt']}"
-        context["quoted"] = quoted
-        if self.quoting is None and context["delimiter"] == "\t" and b'"' in head:
-            context["quoted"] = self._is_quoted(memoryview(head)[start:], context)
         return Header(start, context)
 
-    def _is_quoted(self, data: memoryview, context: Context) -> bool:
+    def _quoting_of_tsv(self, data: memoryview, context: Context) -> Context:
         """Much TSV has no quoting. Then each line is a row, and heeding quotes makes nonsense."""
-        whole = len(data) < _PROBE_BYTES
-        sample = data[:_PROBE_BYTES]
+        whole, sample = len(data) < _PROBE_BYTES, data[:_PROBE_BYTES]
         literal, quoted = (self.scan(sample, context | {"quoted": q}, whole) for q in (False, True))
-        if len(literal.bad) * 10 > len(literal.starts):
-            return True
-        swallowed = len(literal.starts) - len(quoted.starts) - (0 if whole else 1)
-        return swallowed <= 0 and len(quoted.bad) <= len(literal.bad)
+        if len(literal.bad) < len(quoted.bad) and len(literal.bad) * 10 <= len(literal.starts):
+            return {"quoted": False}
+        if literal.bad or len(literal.starts) <= len(quoted.starts) + (not whole):
+            return {}
+        doubt = (
+            "each line has as many cells as the header, so quote marks were taken for text. Give "
+            "quoting=True if they enclose cells of several lines, or else quoting=False."
+        )
+        return {"quoted": False, "doubt": doubt}
 
     def resync(self, data: memoryview, context: Context) -> int | None:
         for line_end in islice(_LINE_ENDS.finditer(data), 256):

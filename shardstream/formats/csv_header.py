@@ -18,7 +18,7 @@ _DELIMITERS = "\t;,|"  # Of two that fit equally, the first is less likely to st
 _SAMPLE_ROWS = 60
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SEP_LINE = re.compile(rb'"?sep=([\t -~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
-_NUMBER = re.compile(r"-?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_is_number = re.compile(r"-?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?").fullmatch
 
 
 class Layout(NamedTuple):
@@ -61,9 +61,10 @@ def find_layout(
         at = _header_row(rows) if skip_lines is None and names is None else 0
         if rows and (delimiter or len(rows[at].cells) > 1):
             fitting = sum(len(row.cells) == len(rows[at].cells) for row in rows[at:])
-            readings.append((fitting, candidate, rows, at))
+            plain = not at and fitting >= 0.9 * len(rows)
+            readings.append(((plain, fitting), candidate, rows, at))
     lone = delimiter or ("\t" if re.search(r"\.(tsv|tab)\b", name.lower()) else ",")
-    fallback = readings or [(0, lone, _sample(head, start, lone, quoted), 0)]
+    fallback = readings or [((False, 0), lone, _sample(head, start, lone, quoted), 0)]
     _, delimiter, rows, at = max(fallback, key=lambda reading: reading[0])
     if names is not None:
         return Layout(start, delimiter, list(names), len(names))
@@ -97,25 +98,39 @@ def _sample(head: bytes, start: int, delimiter: str, quoted: bool) -> list[_Row]
 
 
 def _header_row(rows: list[_Row]) -> int:
-    """Which row is the header: the first, unless it is plainly a title or a block of details."""
+    """Which row is the header: the first, unless that is plainly no part of the table."""
     if len(rows) < 2:
         return 0
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    table = [row.cells for row in rows if len(row.cells) == width]
-    used = [column for column in range(1, width) if any(cells[column] for cells in table)]
-    titles = True
-    for at, row in enumerate(rows):
-        cells, below = row.cells, rows[at + 1 :]
-        fits = len(cells) == width and not _NUMBER.fullmatch(cells[0])
-        if cells[0].startswith("#") and len(cells) != width:
+    return _after_details(rows, width) or _after_titles(rows, width)
+
+
+def _after_details(rows: list[_Row], width: int) -> int:
+    """A row of names that follows an empty row and leads others, if none above it is like those."""
+    for at, row in enumerate(rows[:-1]):
+        if not at or not row.set_off or rows[at + 1].set_off or len(row.cells) != width:
             continue
-        if any(cells[1:]):
-            if titles and fits and (below or row.set_off):
-                return at
-            if len(cells) == width and all(cells[column] for column in used):
-                apart = row.set_off and not (below and below[0].set_off)
-                return at if apart and not any(map(_NUMBER.fullmatch, cells)) else 0
-            titles = False
+        above, below = (
+            [other.cells for other in part if len(other.cells) == width]
+            for part in (rows[:at], rows[at + 1 :])
+        )
+        used = [column for column in range(width) if any(cells[column] for cells in below)]
+        if any(map(_is_number, row.cells)) or not all(row.cells[n] for n in used if n):
+            continue
+        if numeric := [n for n in used if all(_is_number(cells[n] or "0") for cells in below)]:
+            alike = any(all(_is_number(cells[n]) for n in numeric) for cells in above)
+            return 0 if alike else at
+        return at if all(cells[0] and not any(cells[min(2, width - 1) :]) for cells in above) else 0
+    return 0
+
+
+def _after_titles(rows: list[_Row], width: int) -> int:
+    """The row that follows comments and rows of one cell, if it can be the header."""
+    for at, (cells, _, _, set_off) in enumerate(rows):
+        comment = cells[0].startswith("#") and len(cells) != width
+        if any(cells[1:]) and not comment:
+            fits = len(cells) == width and not _is_number(cells[0])
+            return at if fits and (set_off or at + 1 < len(rows)) else 0
     return 0
 
 
@@ -162,7 +177,7 @@ def _checked(header: bytes, delimiter: str, quoted: bool) -> str:
 
 def _looks_like_data(cells: list[str]) -> bool:
     """Years and column numbers do serve as names, but they come in a run."""
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    numbers = [cell for cell in cells if _is_number(cell)]
     if not all(number.isdecimal() and len(number) < 19 for number in numbers):
         return True
     steps = {int(after) - int(before) for before, after in pairwise(numbers)}

@@ -38,7 +38,7 @@ CELLS = st.text(st.sampled_from('a ,;\t"\r\né\0\u2028'), max_size=12).map("x"._
 @settings(max_examples=150)
 @given(
     st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=6),
-    st.sampled_from(",;\t"),
+    st.sampled_from([",", ";", "\t"]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.integers(1, 80),
 )
@@ -46,7 +46,7 @@ def test_what_python_writes_comes_back_wherever_it_is_cut(rows, delimiter, quoti
     out = io.StringIO(newline="")
     csv.writer(out, delimiter=delimiter, quoting=quoting).writerows(["pqr", *rows])
     expected = [dict(zip("pqr", row, strict=True)) for row in rows]
-    assert read_in_steps(Csv(), out.getvalue().encode(), step) == (expected, [])
+    assert read_in_steps(Csv(quoting=True), out.getvalue().encode(), step) == (expected, [])
 
 
 @settings(max_examples=500)
@@ -55,7 +55,6 @@ def test_any_text_is_split_or_refused_as_pythons_reader_does(text, quoting, step
     check_csv(text.encode(), step, quoting)
 
 
-@pytest.mark.filterwarnings("ignore:.*mostly numbers")
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
@@ -85,7 +84,8 @@ def test_any_text_is_split_or_refused_as_pythons_reader_does(text, quoting, step
     ids=str,
 )
 def test_a_column_is_numeric_only_if_nothing_is_lost(read, cells, values):
-    assert repr([row["v"] for row in read("\n".join(["v", *cells]))]) == repr(values)
+    with warnings.catch_warnings(action="ignore"):
+        assert repr([row["v"] for row in read("\n".join(["v", *cells]))]) == repr(values)
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1))
@@ -130,7 +130,6 @@ def test_a_point_among_decimal_commas_may_group_thousands(read):
     "cells",
     [
         ['"Stop," she said.', "plain"],
-        ['"An opening quote', 'and a closing one"'],
         ['"Never closed', "plain"],
         ['a 5" disk', "plain"],
     ],
@@ -138,6 +137,19 @@ def test_a_point_among_decimal_commas_may_group_thousands(read):
 def test_unquoted_tsv_keeps_its_quote_marks(read, cells):
     text = "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
     assert [row["text"] for row in read(text, suffix=".tsv")] == cells
+
+
+def test_tsv_that_makes_sense_with_and_without_quoting_warns(read):
+    text = 'id\ttext\n1\t"Opening\n2\tand closing"\n'
+    with pytest.warns(ShardstreamWarning, match="quoting="):
+        assert [row["text"] for row in read(text)] == ['"Opening', 'and closing"']
+    assert read(text, quoting=True) == [{"id": 1, "text": "Opening\n2\tand closing"}]
+
+
+def test_an_empty_row_among_records_is_no_end_of_a_title(read):
+    assert len(read("a,b\nx,y\n\nz,w\nu,v\n")) == 3
+    with pytest.warns(ShardstreamWarning, match="mostly numbers"):
+        assert len(read("a,b\n1,2\n\na,b\n3,4\n")) == 3
 
 
 def test_quoting_can_be_turned_off(read):

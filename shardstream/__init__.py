@@ -1,0 +1,77 @@
+"""Feed training jobs from large file corpora, in place, with exact lengths.
+
+>>> train, test = ss.from_items(range(1000)).train_test_split(0.2, seed=0)
+>>> with ss.Loader(train.shuffle(seed=0).batch(50), workers=2) as loader:
+...     len(loader), sum(len(batch) for batch in loader)
+(16, 800)
+"""
+
+from shardstream.blocks.ragged import Ragged
+from shardstream.blocks.spec import Field
+from shardstream.dataset import Dataset
+from shardstream.engine.stats import Stats
+from shardstream.errors import (
+    BadFileError,
+    BadRecordError,
+    ElementError,
+    MissingExtraError,
+    MissingFileError,
+    PositionError,
+    ShardstreamError,
+    ShardstreamWarning,
+    StaleManifestError,
+    StorageError,
+    UnknownFieldError,
+    UnknownLengthError,
+    UsageError,
+    WorkerError,
+)
+from shardstream.indexer.indexing import index
+from shardstream.loader import Loader
+from shardstream.manifest.manifest import Manifest
+from shardstream.sources import (
+    chunks,
+    concat,
+    from_arrays,
+    from_generator,
+    from_items,
+    mix,
+    open,
+    partition,
+    zip,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadFileError",
+    "BadRecordError",
+    "Dataset",
+    "ElementError",
+    "Field",
+    "Loader",
+    "Manifest",
+    "MissingExtraError",
+    "MissingFileError",
+    "PositionError",
+    "Ragged",
+    "ShardstreamError",
+    "ShardstreamWarning",
+    "StaleManifestError",
+    "Stats",
+    "StorageError",
+    "UnknownFieldError",
+    "UnknownLengthError",
+    "UsageError",
+    "WorkerError",
+    "chunks",
+    "concat",
+    "from_arrays",
+    "from_generator",
+    "from_items",
+    "index",
+    "mix",
+    "open",
+    "partition",
+    "zip",
+]

@@ -4,7 +4,7 @@ A block is a lossless form of `block.elements()`, so no result depends on where 
 Stages never write to a block's arrays. `take` copies; `slice` shares memory.
 """
 
-import sys
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ from shardstream import _core
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
+Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
+"""Like `np.empty`. A worker's gives shared memory, which spares the result a copy."""
 
 PRESENT, NULL, ABSENT = 0, 1, 2
 
@@ -57,7 +59,10 @@ class Dense(Block):
         return list(self.array.tolist() if self.native else self.array)
 
     def take(self, indices: Indices) -> "Dense":
-        return Dense(self.array.take(indices, axis=0), self.native)
+        array = self.array
+        # `take` is the faster, but would first copy the whole of an array that is not contiguous.
+        rows = array.take(indices, axis=0) if array.flags.c_contiguous else array[indices]
+        return Dense(rows, self.native)
 
     def slice(self, start: int, stop: int) -> "Dense":
         return Dense(self.array[start:stop], self.native)
@@ -245,7 +250,7 @@ def as_bytes(array: Array) -> NDArray[np.uint8]:
 
 
 def row_bytes(array: Array) -> int:
-    return array.itemsize * int(np.prod(array.shape[1:])) if array.ndim > 1 else array.itemsize
+    return array.itemsize * math.prod(array.shape[1:])
 
 
 def gather(values: Array, starts: Indices, stops: Indices) -> tuple[Array, Indices]:
@@ -258,7 +263,7 @@ def gather(values: Array, starts: Indices, stops: Indices) -> tuple[Array, Indic
 
 
 def size_of(value: Any) -> int:
-    """About how much memory a user's value holds."""
+    """About how much memory a user's value holds. Shuffle windows, and so orders, depend on it."""
     if isinstance(value, str | bytes):
         return 48 + len(value)
     if isinstance(value, dict):
@@ -268,7 +273,7 @@ def size_of(value: Any) -> int:
     if isinstance(value, list):
         return 56 + _size_of_all(value)
     nbytes = getattr(value, "nbytes", None)
-    return 32 + nbytes if isinstance(nbytes, int) else sys.getsizeof(value)
+    return 32 + nbytes if isinstance(nbytes, int) else 32
 
 
 def _size_of_all(values: list[Any]) -> int:

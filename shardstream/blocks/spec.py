@@ -44,7 +44,7 @@ class Field:
         return f"{text} | None" if self.nullable else text
 
 
-Spec: TypeAlias = "Field | dict[Any, Spec] | tuple[Spec, ...]"
+Spec: TypeAlias = Field | dict[Any, "Spec"] | tuple["Spec", ...]
 Path: TypeAlias = tuple[Any, ...]
 """The keys that lead from an element to one of its leaves."""
 

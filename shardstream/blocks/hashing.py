@@ -1,0 +1,54 @@
+"""Hashes of values that are the same in every process, on every machine and in every release."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from datetime import date, time
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+
+from shardstream.errors import ElementError
+
+
+def key_hash(value: Any) -> int:
+    """Equal for values that compare equal, such as 7, 7.0 and `np.int32(7)`."""
+    return _digest(_spelling(value, strict=True))
+
+
+def content_key(value: Any) -> int:
+    """Like `key_hash`, but an object with no stable spelling counts as its type."""
+    return _digest(_spelling(value, strict=False))
+
+
+def _digest(spelling: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(spelling, digest_size=8).digest(), "little")
+
+
+def _spelling(value: Any, strict: bool) -> bytes:
+    if isinstance(value, str):
+        return b"s" + value.encode(errors="surrogatepass")
+    if isinstance(value, np.ndarray | np.generic):
+        small = strict or not value.ndim
+        return _spelling(value.tolist() if small else value.flat[:64].tolist(), strict)
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return b"i%x" % int(value)
+    if isinstance(value, float):
+        return b"f" + value.hex().encode()
+    if isinstance(value, bytes):
+        return b"b" + value
+    if value is None:
+        return b"n"
+    if isinstance(value, list | tuple):
+        return b"l" + b"".join(b"%016x" % _digest(_spelling(item, strict)) for item in value)
+    if isinstance(value, Mapping):
+        return b"d" + b"".join(sorted(_spelling(pair, strict) for pair in value.items()))
+    if isinstance(value, date | time | UUID | os.PathLike):
+        return _spelling(str(value), strict)
+    if strict:
+        raise ElementError(
+            f"A key must be text, bytes, a number, a date or a tuple of them, not "
+            f"{type(value).__name__}. Give a function that returns one."
+        )
+    return b"o" + type(value).__name__.encode()

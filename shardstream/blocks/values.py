@@ -1,0 +1,81 @@
+"""What a user's Python value counts as. Each answer depends on that value alone."""
+
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardstream.blocks.columns import Array
+from shardstream.blocks.ragged import Ragged
+
+
+class Kind(Enum):
+    DICT = auto()
+    TUPLE = auto()
+    LIST = auto()
+    ARRAY = auto()
+    RAGGED = auto()
+    NUMBER = auto()
+    OTHER = auto()
+
+
+def _kind_of(cls: type) -> Kind:
+    if issubclass(cls, str | bytes):
+        return Kind.OTHER
+    if issubclass(cls, int | float | complex | np.generic):
+        return Kind.NUMBER
+    if hasattr(cls, "__array__") and hasattr(cls, "dtype"):  # Frameworks' tensors too.
+        return Kind.ARRAY
+    bases = {Mapping: Kind.DICT, tuple: Kind.TUPLE, list: Kind.LIST, Ragged: Kind.RAGGED}
+    return next((kind for base, kind in bases.items() if issubclass(cls, base)), Kind.OTHER)
+
+
+kind_of: Callable[[type], Kind] = cache(_kind_of)
+
+
+def kinds_of(values: list[Any]) -> set[Kind]:
+    return set(map(kind_of, set(map(type, values))))
+
+
+def tuple_type(value: Any) -> type:
+    return type(value) if hasattr(value, "_make") else tuple
+
+
+def numbers(value: Any) -> Array | None:
+    """A number, array or evenly nested list as an array, or None if that would change it."""
+    if not isinstance(value, list):
+        if kind_of(type(value)) not in (Kind.ARRAY, Kind.NUMBER):
+            return None
+        try:
+            array = np.asarray(value)
+        except TypeError:  # A tensor of a dtype that NumPy lacks.
+            return None
+        return None if array.dtype.kind in "OSUT" else array
+    if not value:
+        return np.empty(0, np.int64)
+    if kinds_of(value) == {Kind.NUMBER}:
+        array = np.array(value)
+        rounded = array.dtype.kind == "f" and any(
+            type(item) is int and item != int(held) for item, held in zip(value, array, strict=True)
+        )
+        return None if rounded or array.dtype.kind == "O" else array
+    rows = all_numbers(value)
+    return np.stack(rows) if rows and len({row.shape for row in rows}) == 1 else None
+
+
+def all_numbers(values: list[Any]) -> list[Array] | None:
+    arrays = []
+    for value in values:
+        if (array := numbers(value)) is None:
+            return None
+        arrays.append(array)
+    return arrays
+
+
+def is_native(value: Any) -> bool:
+    """Whether a numeric value is made of Python's own lists and numbers."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return type(value) in (list, int, float, bool)

@@ -1,0 +1,1 @@
+"""Running stages: tasks, ranks, epochs, checkpoints and whole passes."""

@@ -1,0 +1,131 @@
+"""Stages that change fields column by column."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardstream.blocks.choosing import check_names, chosen_sequences, setting
+from shardstream.blocks.columns import Allocate, Block, Struct
+from shardstream.blocks.joining import join
+from shardstream.blocks.padding import Padding
+from shardstream.blocks.spec import Spec, label
+from shardstream.blocks.structure import leaves
+from shardstream.errors import ElementError, UnknownFieldError, UsageError
+from shardstream.stages.base import Answers, Epoch, Request, Stage
+from shardstream.stages.local import Piece, Transform
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Columnar(Transform):
+    def apply(self, block: Block, allocate: Allocate) -> Block:
+        raise NotImplementedError
+
+    def flow(
+        self, pieces: Iterable[Piece], epoch: Epoch, allocate: Allocate = np.empty
+    ) -> Iterator[Piece]:
+        for piece in pieces:
+            parts = self.by_columns(lambda block: self.apply(block, allocate), piece, epoch)
+            yield from map(Piece._make, parts)
+
+    def finish(self, request: Request, answers: Answers) -> Block:
+        piece = Piece(answers[0][1], request.positions)
+        return join([block for block, _ in self.flow([piece], request.epoch, request.allocate)])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Naming(Columnar):
+    """Changes which top-level fields there are, in blocks and in the spec alike."""
+
+    def named(self, fields: Mapping[Any, T]) -> dict[Any, T]:
+        raise NotImplementedError
+
+    def apply(self, block: Block, allocate: Allocate) -> Block:
+        fields = block.fields if isinstance(block, Struct) and block.kind is dict else {}
+        return Struct(self.named(fields), len(block))
+
+    @cached_property
+    def spec(self) -> Spec | None:
+        spec = self.input.spec
+        if spec is None or getattr(spec, "dtype", None) is object:
+            return None
+        return self.named(spec if isinstance(spec, dict) else {})
+
+
+def _require(names: Iterable[Any], fields: Collection[Any]) -> None:
+    for name in names:
+        if name not in fields:
+            raise UnknownFieldError.among(name, fields)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Naming):
+    names: tuple[Any, ...]
+
+    @property
+    def call(self) -> str:
+        return f"select({', '.join(map(repr, self.names))})"
+
+    def named(self, fields: Mapping[Any, T]) -> dict[Any, T]:
+        _require(self.names, fields)
+        return {name: fields[name] for name in self.names}
+
+    def narrowed(self, names: Collection[Any]) -> Stage:
+        return Select(self.input.narrowed(names), tuple(names))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rename(Naming):
+    mapping: Mapping[Any, Any]
+
+    @property
+    def call(self) -> str:
+        return f"rename({self.mapping})"
+
+    def named(self, fields: Mapping[Any, T]) -> dict[Any, T]:
+        _require(self.mapping, fields)
+        names = [self.mapping.get(name, name) for name in fields]
+        if len(set(names)) < len(names):
+            twice = max(names, key=names.count)
+            raise UsageError(f"{self.call} would give two fields the name {twice!r}.")
+        return dict(zip(names, fields.values(), strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pad(Columnar):
+    to: int | Mapping[Any, int]
+    padding: Padding
+    truncate: str | bool | None
+
+    @property
+    def call(self) -> str:
+        return f"pad({self.to})"
+
+    @cached_property
+    def spec(self) -> Spec | None:
+        spec = self.input.spec
+        return spec and self.padding.spec(spec, self.to, lambda path, _: setting(self.to, path))
+
+    def apply(self, block: Block, allocate: Allocate) -> Block:
+        check_names((path for path, _ in leaves(block)), self.to, *self.padding.options)
+        chosen = chosen_sequences(block, self.to if isinstance(self.to, Mapping) else None)
+        if not chosen:
+            raise ElementError("pad found no sequence of numbers. Text must be tokenised first.")
+        targets = {path: (rows, setting(self.to, path)) for path, rows in chosen.items()}
+        for path, (rows, length) in targets.items():
+            if self.truncate or (longest := rows.lengths.max()) <= length:
+                continue
+            if self.truncate is False:
+                raise ElementError(
+                    f"With truncate=False, {label(path)} of length {longest} does not fit in "
+                    f"{length}. Pad to more, filter it out, or pass truncate='right' or 'left'."
+                )
+            self.warn_once(
+                f"{self.call} is cutting longer sequences on the right. Say so with "
+                "truncate='right', or choose 'left' or False."
+            )
+        return self.padding.pad(block, targets, self.truncate == "left", allocate)

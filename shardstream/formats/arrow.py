@@ -109,6 +109,13 @@ def _spec(node: Survey, expected: int) -> Spec:
     return Field(object, (), nullable)
 
 
+def joined(batches: list[Any]) -> list[Any]:
+    """As few batches as can hold these rows."""
+    if len(batches) < 2 or not batches[0].num_columns:
+        return batches
+    return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
+
+
 def pack(batch: Any, spec: Spec) -> memoryview:
     """An IPC stream of the leaves of `spec` that the batch has."""
     columns = {}

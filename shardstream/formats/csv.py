@@ -26,8 +26,8 @@ _TYPES = (str, np.dtype(np.int64), np.dtype(np.float64))
 _KINDS = ("null", "int", "wide", "float", "point", "grouped", "comma", "special", "text")
 _QUOTING = "Mend it, or give quoting=False if quote marks are ordinary text in this file."
 _FAULTS = (
-    "the row has {cells} cells and the header has {width}. Quote cells that hold a delimiter; if "
-    "the header was mistaken, give delimiter= or skip_lines=.",
+    "the header has {width} cells and the row {row!r} has {cells}. Quote cells that hold a "
+    "delimiter; if the header was mistaken, give delimiter= or skip_lines=.",
     f"a quote is never closed, or the file is cut short. {_QUOTING}",
     f"a quote is not closed at the end of its cell. {_QUOTING}",
     'the row is not UTF-8. Give the file\'s encoding, such as encoding="cp1252".',
@@ -113,10 +113,12 @@ class Csv(RecordFormat):
         for column, index in np.argwhere(tally[:, :, 0]).tolist():
             count, record, start, stop = tally[column, index].tolist()
             kind = _KINDS[index] if settled else _UNSETTLED.get(_KINDS[index], _KINDS[index])
-            cell = str(data[start : min(stop, start + 60)], "utf-8", "ignore")
-            _add(columns[names[column]], kind, [count, record, cell])
+            _add(columns[names[column]], kind, [count, record, _shown(data[start:stop])])
         bad = [
-            Bad(offset, _FAULTS[fault].format(cells=cells, width=len(names)))
+            Bad(
+                offset,
+                _FAULTS[fault].format(row=_shown(data[offset:]), cells=cells, width=len(names)),
+            )
             for offset, fault, cells in np.frombuffer(faults, np.int64).reshape(-1, 3).tolist()
         ]
         survey = {"records": len(starts), "columns": columns, "doubt": context["doubt"]}
@@ -136,7 +138,15 @@ class Csv(RecordFormat):
 
     def spec(self, survey: Survey) -> Spec:
         if survey["doubt"]:
-            warnings.warn(survey["doubt"], ShardstreamWarning, stacklevel=2)
+            _warn(survey["doubt"])
+        counts = {
+            name: sum(t[0] for t in kinds.values()) for name, kinds in survey["columns"].items()
+        }
+        if partial := [name for name, count in counts.items() if count < survey["records"]]:
+            _warn(
+                f"Only some files have the columns {', '.join(map(repr, partial[:8]))}. Check that "
+                "every file has a header, and spells it alike."
+            )
         odd = self._not_numbers({kind for kinds in survey["columns"].values() for kind in kinds})
         fields: dict[str, Spec] = {}
         for name, kinds in survey["columns"].items():
@@ -192,6 +202,14 @@ def _texts(option: str, values: Any) -> tuple[str, ...]:
     return tuple(sorted(values) if isinstance(values, set) else values)
 
 
+def _shown(text: memoryview) -> str:
+    return str(_LINE_ENDS.split(bytes(text[:60]))[0], "utf-8", "ignore")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardstreamWarning, stacklevel=3)
+
+
 def _add(kinds: dict[str, Any], kind: str, tally: list[Any]) -> None:
     count, *first = kinds.get(kind, [0, *tally[1:]])
     kinds[kind] = [count + tally[0], *min(first, tally[1:])]
@@ -209,14 +227,17 @@ def _column_type(name: str, kinds: dict[str, Any], odd: set[str]) -> "np.dtype[A
     if numbers > kinds.get("text", [0])[0]:
         record, cell, kind = min((*kinds[kind][1:], kind) for kind in faults)
         remedy = {
-            "text": "If that stands for no value, add it to null_values=.",
+            "text": "If that stands for no value, add it to null_values=."
+            + (
+                " If the header has several rows, give skip_lines= and names=."
+                if not record
+                else ""
+            ),
             "wide": "A float would round it.",
         }.get(kind, 'Give decimal="." or decimal="," to say which mark is the decimal one.')
-        warnings.warn(
+        _warn(
             f"Column {name!r} is mostly numbers, but is read as text because record {record:,} "
-            f"has {cell!r}. {remedy}",
-            ShardstreamWarning,
-            stacklevel=3,
+            f"has {cell!r}. {remedy}"
         )
     return str
 

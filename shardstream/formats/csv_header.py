@@ -53,6 +53,8 @@ def find_layout(
     start = text_start(head)
     for line in islice(_LINE.finditer(head, start), skip_lines or 0):
         start = line.end()
+    if skip_lines and start == len(head):
+        raise BadFileError(f"no header follows skip_lines={skip_lines} within its first MiB.")
     if declared := _SEP_LINE.match(head, start):
         delimiter, start = delimiter or declared[1].decode(), declared.end()
     readings = []

@@ -28,7 +28,8 @@ try:
 except ImportError as error:
     raise MissingExtraError('Parquet needs pyarrow: pip install "shardstream[parquet]".') from error
 
-_MAX_BATCH_ROWS = 1 << 16
+_MAX_READ_ROWS = 4096
+_BATCH_BYTES = 2 * SHARD_BYTES
 # Every section's unpacking reads the footer again, which must be a small part of its work.
 _FOOTERS_PER_SECTION = 8
 
@@ -37,7 +38,7 @@ class _Group(NamedTuple):
     number: int
     start: int
     rows: int
-    decoded_bytes: int
+    encoded_bytes: int
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _opened(file: BinaryIO) -> Iterator[Any]:
         yield ParquetFile(
             file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
         )
-    except (ArrowException, OSError) as error:
+    except (ArrowException, OSError, UnicodeError) as error:
         # pyarrow reports a damaged page as a bare OSError, and passes on those of the file.
         if isinstance(error, ShardstreamError | MemoryError) or getattr(error, "errno", None):
             raise
@@ -147,8 +148,16 @@ def _sections(groups: list[_Group], size: int, least: int) -> list[Section]:
 
 
 def _batches(reader: Any, groups: list[_Group], names: list[str] | None) -> Iterator[Any]:
-    if groups:
-        row_bytes = max(group.decoded_bytes // group.rows for group in groups)
-        rows = min(SHARD_BYTES // max(row_bytes, 1) + 1, _MAX_BATCH_ROWS)
-        numbers = [group.number for group in groups]
-        yield from reader.iter_batches(rows, numbers, names, use_threads=False)
+    """The footer cannot say how large dictionary pages decode, so small reads are joined."""
+    if not groups:
+        return
+    row_bytes = max(group.encoded_bytes // group.rows for group in groups)
+    rows = min(SHARD_BYTES // max(row_bytes, 1) + 1, _MAX_READ_ROWS)
+    held, size = [], 0
+    for batch in reader.iter_batches(rows, [g.number for g in groups], names, use_threads=False):
+        held.append(batch)
+        size += batch.get_total_buffer_size()
+        if size >= _BATCH_BYTES:
+            yield from arrow.joined(held)
+            held, size = [], 0
+    yield from arrow.joined(held)

@@ -96,7 +96,8 @@ def test_floats_come_back_exactly(values):
 
 
 def test_a_type_holds_for_the_whole_corpus(read):
-    rows = read("a,b\n1,1\n", "b,c,a\n0.5,x,y\n")
+    with pytest.warns(ShardstreamWarning, match="Only some files have the columns 'c'"):
+        rows = read("a,b\n1,1\n", "b,c,a\n0.5,x,y\n")
     assert repr(rows) == "[{'a': '1', 'b': 1.0}, {'a': 'y', 'b': 0.5, 'c': 'x'}]"
 
 
@@ -188,9 +189,9 @@ def test_a_doubtful_header_warns_and_can_be_settled(read, text, doubt, options, 
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ("3", "1 cells and the header has 2"),
-        ("3,x,y", "3 cells and the header has 2"),
-        ("3,x,", "3 cells and the header has 2"),
+        ("3", "header has 2 cells and the row '3' has 1"),
+        ("3,x,y", "has 2 cells.* has 3"),
+        ("3,x,", "has 2 cells.* has 3"),
         ('3,"x', "quote is not closed"),
         ('3,"x"y', "quote is not closed"),
     ],
@@ -212,7 +213,7 @@ def test_an_unclosed_quote_swallows_nothing(read):
 
 
 def test_a_header_narrower_than_every_row_is_not_taken_for_a_title(read):
-    with pytest.raises(BadRecordError, match="3 cells and the header has 2"):
+    with pytest.raises(BadRecordError, match=r"has 2 cells.* has 3"):
         read("a,b\nr,x,y\ns,z,w\n")
 
 

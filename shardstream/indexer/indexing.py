@@ -1,24 +1,20 @@
 """From a source to a manifest that is true of it, scanning only the files that none describes."""
 
-import codecs
 import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from shardstream import formats
 from shardstream.errors import BadFileError, MissingFileError, ShardstreamWarning, UsageError
 from shardstream.indexer.finding import find, is_manifest, some
-from shardstream.manifest.container import pack, unpack
+from shardstream.indexer.request import Request
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.model import Indexed, Settings
 from shardstream.manifest.paths import MANIFEST_NAME, name_of
 from shardstream.manifest.writer import write_manifest
 from shardstream.storage.cache import Cache, key_of
-from shardstream.storage.compression import MAX_WINDOW_BYTES
 from shardstream.storage.files import Storage
 from shardstream.storage.store import File, is_url
 from shardstream.workers.cores import usable_cores
@@ -39,7 +35,7 @@ def open_manifest(
     **format_options: Any,
 ) -> Manifest:
     """A manifest of `source`: one that is there already, or a new one in the user's cache."""
-    request = _request(format, encoding, format_options)
+    request = Request.of(format, encoding, format_options)
     return _Indexer(source, request, on_bad, storage_options).open()
 
 
@@ -69,7 +65,7 @@ def index(
         workers = usable_cores()
     if not isinstance(workers, int) or workers < 0:
         raise UsageError(f'workers must be a number, 0 or more, or "auto", not {workers!r}.')
-    request = _request(format, encoding, format_options)
+    request = Request.of(format, encoding, format_options)
     indexer = _Indexer(source, request, on_bad, storage_options)
     return indexer.index(os.fspath(output) if output else None, max(workers, 1), executor)
 
@@ -83,41 +79,13 @@ def last_manifest(
     **format_options: Any,
 ) -> tuple[Manifest, list[str]]:
     """The manifest of `source` as it was last written, and the data files that it does not name."""
-    request = _request(format, encoding, format_options)
+    request = Request.of(format, encoding, format_options)
     return _Indexer(source, request, "error", storage_options).last()
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The settings as a caller gives them, with the format perhaps left to be told."""
-
-    format: str | None
-    options: dict[str, Any]
-    encoding: str = "utf-8"
-    max_window_bytes: int = MAX_WINDOW_BYTES
-
-    def settle(self, name: str) -> Settings:
-        format = formats.create(name, self.options)
-        if self.encoding != "utf-8" and not format.textual:
-            raise UsageError(f"encoding= is for files of text, and {name} files are not.")
-        return Settings(name, unpack(pack(asdict(format))), self.encoding, self.max_window_bytes)
-
-
-def _request(format: str | None, encoding: str, options: dict[str, Any]) -> _Request:
-    try:
-        "".encode(encoding)
-        encoding = codecs.lookup(encoding).name.removesuffix("-sig")
-    except (LookupError, TypeError):
-        raise UsageError(f"There is no text encoding {encoding!r}.") from None
-    window = options.pop("max_window_bytes", MAX_WINDOW_BYTES)
-    if not isinstance(window, int) or not 0 < window <= MAX_WINDOW_BYTES:
-        raise UsageError(f"max_window_bytes must be from 1 to 2**31, not {window!r}.")
-    return _Request(format and format.lower(), options, encoding, window)
 
 
 class _Indexer:
     def __init__(
-        self, source: Any, request: _Request, on_bad: str, options: Mapping[str, Any] | None
+        self, source: Any, request: Request, on_bad: str, options: Mapping[str, Any] | None
     ) -> None:
         if on_bad not in ("error", "skip"):
             raise UsageError(f'on_bad must be "error" or "skip", not {on_bad!r}.')
@@ -131,11 +99,12 @@ class _Indexer:
     def open(self) -> Manifest:
         found = self._found
         if len(found.names) == 1 and found.manifests:
-            self._settings_of(found.manifests)
+            self._request.agreed(found.manifests)
             return self._report(found.manifests[0])
         beside = list(self._load(*found.beside))
         for manifest in beside:
-            if manifest.moved:
+            # If any file has kept its time, the others were not merely copied.
+            if manifest.moved and set(manifest.files).isdisjoint(found.files):
                 # Copying gives files new times. Checksums will vouch for them as they are read.
                 copied = {file[:2]: file for file in manifest.files}
                 found.files = [copied.get(file[:2], file) for file in found.files]
@@ -193,11 +162,11 @@ class _Indexer:
             raise UsageError(
                 f"{manifest.path} is one part of a split. Index the corpus, and split it again."
             )
-        settings = self._settings_of([manifest])
+        settings = self._request.agreed([manifest])
         files = find([file.path for file in manifest.files], self._storage).files
         target = self._output(output) if output else manifest.path
         self._skip |= bool(manifest.bad_records)
-        self._request = replace(self._request, format=settings.format if manifest.chosen else None)
+        self._request = Request.behind(manifest)
         self._found.manifests = []
         return self._report(self._build(target, settings, files, [manifest], workers, executor))
 
@@ -239,34 +208,13 @@ class _Indexer:
             if not manifest.selection:
                 yield manifest
 
-    def _settings_of(self, manifests: list[Manifest]) -> Settings:
-        """Manifests that were named must agree with one another, and with the call."""
-        first, request = manifests[0].settings, self._request
-        asked = replace(
-            request,
-            options=first.options | request.options,
-            encoding=first.encoding if request.encoding == "utf-8" else request.encoding,
-        )
-        wanted = asked.settle(first.format) if request.format in (None, first.format) else None
-        for manifest in manifests:
-            if wanted is None or manifest.settings[:3] != wanted[:3]:
-                format, options, encoding, _ = manifest.settings
-                raise UsageError(
-                    f"{manifest.path} was made with format={format!r}, encoding={encoding!r} and "
-                    f"the options {options}. To read its files in another way, name the files; to "
-                    "join unlike corpora, use ss.concat."
-                )
-        return first
-
     def _choose(
         self, earlier: list[Manifest], beside: list[Manifest]
     ) -> tuple[Settings, list[File]]:
         found = self._found
-        if found.folder and beside and self._request == _Request(None, {}):
+        if found.folder and beside and self._request == Request():
             # A call that says nothing reads a folder as its owner indexed it.
-            self._request = _Request(*beside[0].settings)
-            if not beside[0].chosen:
-                self._request = replace(self._request, format=None)
+            self._request = Request.behind(beside[0])
         if found.manifests:
             for manifest in found.manifests:
                 if manifest.selection:
@@ -274,7 +222,7 @@ class _Indexer:
                         f"{manifest.path} is one part of a split. Open it by itself, and join "
                         "datasets with ss.concat."
                     )
-            self._request = _Request(*self._settings_of(found.manifests))
+            self._request = Request(*self._request.agreed(found.manifests))
         asked = self._request.format
         for manifest in earlier:
             alike = asked == (manifest.settings.format if manifest.chosen else None)

@@ -33,7 +33,7 @@ from shardstream.storage.compression import DamagedError, split_suffix
 from shardstream.storage.files import LOCAL, Storage
 from shardstream.storage.plain import Forward
 from shardstream.storage.store import File, is_url
-from shardstream.storage.stored import Stored, as_file
+from shardstream.storage.stored import Stored, as_file, streaming
 
 PIECE_BYTES = 8 * SHARD_BYTES
 _HEAD_BYTES = 1 << 20
@@ -104,8 +104,7 @@ class Scanner:
     def piece(self, large: Large, number: int, start: int | None) -> Piece | None:
         """Without a `start` it guesses one, and gives None if it cannot."""
         file, header = large
-        stored = Stored(self.storage[file.path], file)
-        with _naming(file):
+        with _naming(file), streaming(Stored(self.storage[file.path], file)) as stored:
             if start is None:
                 start = self._seam(stored, number * PIECE_BYTES, header)
             if start is None:
@@ -127,11 +126,11 @@ class Scanner:
 
     def _file(self, file: File) -> Indexed | Large:
         stored = Stored(self.storage[file.path], file)
-        with _naming(file):
+        with _naming(file), ExitStack() as stack:
             stored.read(0, _HEAD_BYTES)  # For most files this is the only request.
             compression = compression_of(stored, self.settings.format)
             layers = self.settings.layers(compression)
-            plain = Forward(stored, layers) if layers else stored
+            plain = Forward(stored, layers) if layers else stack.enter_context(streaming(stored))
             whole = Piece(0)
             try:
                 if isinstance(self.format, RecordFormat):

@@ -24,6 +24,8 @@ from shardstream.storage.store import is_url
 MAGIC = b"\x89SSM\r\n\x1a\n"
 VERSION = 1
 PAGE = 1 << 18
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError)
+"""What code raises when the values that it takes apart are not as we write them."""
 _PAGES_AT_ONCE = 32
 # Magic, version, then the header's checksum, start and size.
 _PREAMBLE = struct.Struct("<8sIIQQ")
@@ -108,12 +110,11 @@ class Container:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """For code that takes stored values apart, and fails if they are not as we write them."""
         try:
             yield
         except ShardstreamError:
             raise
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        except MALFORMED as error:
             raise self._damaged() from error
 
     def _damaged(self) -> BadFileError:

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Indices
 from shardstream.errors import ShardstreamError
-from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.manifest import Manifest, distinct
 from shardstream.manifest.shards import Source, Supply
 
 _MAX_ROOM = 768 << 20
@@ -63,13 +63,13 @@ class Fetcher:
 
     def request(self, positions: Indices) -> Handle:
         manifest = self._manifest
-        shards = np.unique(manifest.shard_starts.searchsorted(positions, "right") - 1)
+        shards = distinct(manifest.shards_at(positions))[0]
         firsts = manifest.shard_starts[shards]
         files = manifest.file_starts.searchsorted(firsts, "right") - 1
         runs = manifest.runs.searchsorted(firsts, "right")
         reach = self._supply.reach(len(np.unique(files)) or 1)
         futures = []
-        for shard, file, run in zip(shards.tolist(), files.tolist(), runs.tolist(), strict=True):
+        for shard, file, run in zip(shards, files.tolist(), runs.tolist(), strict=True):
             if future := self._pending.get(shard):
                 futures.append(future)
             elif not self._at_hand(shard, file):

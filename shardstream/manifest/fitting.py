@@ -47,7 +47,7 @@ def fit(block: Block, spec: Spec) -> Block:
             with among(np.flatnonzero(states == 0)):
                 return with_nulls(_fit(values, spec), states, spec)
         if spec.dtype is object:
-            return block if isinstance(block, Objects) else Objects(block.elements(), opaque=True)
+            return _fit(block, spec)
         if states.any():
             raise Misfit(int(states.argmax()), "it has no value, and defaults= gives none")
         return _fit(values, spec)

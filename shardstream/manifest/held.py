@@ -1,5 +1,6 @@
 """The shards that a reader has mapped. Their number is bounded, and a read checks their files."""
 
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ from shardstream.manifest.shards import Source, Supply, prefetch
 MAX_MAPPINGS = 16_384
 """In a process. Linux allows 65,530, and a read may hold as many again."""
 _MAX_BYTES = 4 << 30
+_TOUCHES = 3
+"""After so many reads of a shard, the rest of it is likely to be wanted."""
 
 _mapped: deque[tuple["weakref.ref[Holder]", int]] = deque()
 
@@ -34,7 +37,7 @@ class Holder:
         self._supply = supply
         self._held: dict[int, Held] = {}
         self._bytes = 0
-        self._cold: dict[int, _core.Mapping] = {}
+        self._cold: dict[int, tuple[_core.Mapping, int]] = {}
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
 
     def hold(self, numbers: list[int], bulk: bool) -> list[Held]:
@@ -44,10 +47,13 @@ class Holder:
             self.release(changed)
             return self.hold(numbers, bulk)
         shards = [shard or self._map(n, numbers) for shard, n in zip(held, numbers, strict=True)]
-        if bulk and self._cold:
-            for number in self._cold.keys() & numbers:
-                if mapping := self._cold.pop(number, None):
+        for number in self._cold.keys() & numbers if self._cold else ():
+            if cold := self._cold.pop(number, None):
+                mapping, touches = cold
+                if bulk or touches + 1 == _TOUCHES:
                     prefetch(mapping)
+                else:
+                    self._cold[number] = mapping, touches + 1
         return shards
 
     def release(self, sources: Iterable[Source]) -> None:
@@ -75,7 +81,9 @@ class Holder:
             mapping = source.map(shard)
             held = Held(source, shard, memoryview(mapping))
             if len(mapping) <= 16 * SHARD_BYTES:
-                self._cold[number] = mapping
+                # Left to guess, the kernel reads hundreds of kilobytes around each record.
+                mapping.advise(mmap.MADV_RANDOM, 0, len(mapping))
+                self._cold[number] = mapping, 0
         self._make_room()
         self._held[number] = held
         self._bytes += len(held.data)

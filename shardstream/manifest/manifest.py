@@ -1,5 +1,6 @@
 """The manifest: which records a corpus has, and where. It is mapped, and never loaded whole."""
 
+import codecs
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Array, Indices
 from shardstream.blocks.spec import Spec
-from shardstream.errors import BadRecordError, MissingFileError, StaleManifestError
+from shardstream.errors import BadRecordError, MissingFileError, PositionError, StaleManifestError
 from shardstream.formats.base import RecordFormat
 from shardstream.manifest.container import Container, Table, unpack
 from shardstream.manifest.model import FileRow, Indexed, Notes, Settings, Shard, Skipped
@@ -55,6 +56,8 @@ class Manifest:
             self.bad_records = len(self._integers("skipped"))
             container.require(
                 0 <= self._length <= self.records
+                and codecs.lookup(self.settings.encoding)
+                and self.settings.max_window_bytes > 0
                 and len(self.offsets) == 1 + self.records * isinstance(self.format, RecordFormat)
                 and len(self._integers("file_starts")) == self.file_count + 1
                 and len(self._integers("shard_starts")) == self.shard_count + 1
@@ -161,6 +164,15 @@ class Manifest:
             records += self._good_before_skipped.searchsorted(positions, "right") - earlier
         return files, records
 
+    def shards_at(self, positions: Indices) -> Indices:
+        if len(positions) and not 0 <= positions.min() <= positions.max() < self.records:
+            raise PositionError(f"Positions must be from 0 to {self.records - 1:,}.")
+        shift, guesses = self._guide
+        shards = guesses.take(positions >> shift)
+        late = (positions >= self.shard_starts[1:].take(shards)).nonzero()[0]
+        shards[late] = self.shard_starts.searchsorted(positions[late], "right") - 1
+        return shards
+
     def shards_of(self, number: int) -> range:
         row, after = self._file_rows(number)
         return range(row.shard, after.shard)
@@ -219,12 +231,21 @@ class Manifest:
         return Manifest(path, self.storage)
 
     @cached_property
+    def _guide(self) -> tuple[int, Indices]:
+        """The shard of every `2**shift`th position, which spares most positions a search."""
+        shift = (self.records // min(64 * self.shard_count + 1, 1 << 16)).bit_length()
+        return shift, self.shard_starts.searchsorted(
+            np.arange(0, self.records, 1 << shift), "right"
+        ) - 1
+
+    @cached_property
     def _good_before_skipped(self) -> Indices:
         return self.skipped - np.arange(self.bad_records)
 
     def _file_rows(self, number: int) -> tuple[FileRow, FileRow]:
-        row, after = self._files.rows(number, number + 2).tolist()
-        return FileRow(*row), FileRow(*after)
+        row, after = map(FileRow._make, self._files.rows(number, number + 2).tolist())
+        self._container.require(0 <= row.shard <= after.shard <= self.shard_count)
+        return row, after
 
     def _integers(self, name: str) -> Table:
         with self._container.checking():
@@ -235,6 +256,18 @@ class Manifest:
         ends = bounds[:1].tolist() + bounds[-1:].tolist()
         self._container.require(ends == [0, self.records] and (bounds[:-1] <= bounds[1:]).all())
         return bounds
+
+
+def distinct(values: Indices) -> tuple[list[int], Indices]:
+    """The values that occur, in ascending order, and the place of each value among them."""
+    if len(values):
+        least = values.min()
+        if (span := values.max() - least + 1) <= 4 * len(values):  # Then no sort is needed.
+            shifted, seen = values - least, np.zeros(span, np.int64)
+            seen[shifted] = 1
+            return (seen.nonzero()[0] + least).tolist(), (seen.cumsum() - 1).take(shifted)
+    found, which = np.unique(values, return_inverse=True)
+    return found.tolist(), which
 
 
 def _reopen(path: str, digest: str, storage: Storage) -> Manifest:

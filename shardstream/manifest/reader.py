@@ -15,15 +15,15 @@ from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import (
     BadFileError,
     ElementError,
-    PositionError,
     UnknownFieldError,
     UsageError,
 )
 from shardstream.formats.base import Part, RecordFormat, Records, Section, TableFormat
+from shardstream.manifest.container import MALFORMED
 from shardstream.manifest.fields import Plan, plan
 from shardstream.manifest.fitting import Misfit, column
 from shardstream.manifest.held import MAX_MAPPINGS, Held, Holder
-from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.manifest import Manifest, distinct
 from shardstream.manifest.shards import Supply
 from shardstream.storage.counters import counters
 
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ORIGIN: dict[str, Spec] = {"__file__": Field(str), "__record__": Field(np.dtype(np.int64))}
-_FITS_IN_MEMORY = 2 << 30
 
 
 class Reader:
@@ -112,28 +111,25 @@ class Reader:
     def _visit(self, positions: Indices, use: Callable[["_Visit"], T]) -> list[T]:
         """Maps the shards of `positions`, and uses them while their files stay as they are."""
         manifest = self.manifest
-        shards = manifest.shard_starts.searchsorted(positions, "right") - 1
-        numbers, which = _distinct(shards)
-        if numbers and not 0 <= numbers[0] <= numbers[-1] < manifest.shard_count:
-            raise PositionError(f"Positions must be from 0 to {manifest.records - 1:,}.")
+        shards = manifest.shards_at(positions)
+        numbers, which = distinct(shards)
         if len(numbers) > MAX_MAPPINGS:
             parts = np.array_split(positions, -(-len(positions) // MAX_MAPPINGS))
             return [result for part in parts for result in self._visit(part, use)]
-        # Records that seldom share a shard are scattered over more than memory will hold.
-        gathered = len(numbers) < min(0.9 * len(positions), 1024)
-        bulk = gathered or (len(positions) > 1 and manifest.nbytes <= _FITS_IN_MEMORY)
+        # Records that seldom share a shard may be scattered over more than memory will hold.
+        bulk = len(numbers) <= min(len(positions) // 2, 1024)
         while True:
             held = self._holder.hold(numbers, bulk)
             try:
                 result = use(_Visit(manifest, positions, shards, which, held))
-            except ValueError as error:
+            except MALFORMED as error:
                 raise self._diagnose(held, error) from error
             changed = [source for source in {shard.source for shard in held} if source.changed()]
             if not changed:
                 return [result]
             self._holder.release(changed)
 
-    def _diagnose(self, held: list[Held], error: ValueError) -> BadFileError:
+    def _diagnose(self, held: list[Held], error: Exception) -> BadFileError:
         """A decoder has refused bytes. Their file may have changed and kept its size and time."""
         for shard in held:
             if shard.key is None:
@@ -174,7 +170,7 @@ class Reader:
     def _with_origin(self, block: Block, positions: Indices) -> Block:
         assert isinstance(self.spec, dict)
         files, records = self.manifest.origins(positions)
-        numbers, which = _distinct(files)
+        numbers, which = distinct(files)
         paths = column(list(map(self.manifest.file_path, numbers)), Field(str))
         columns = block.fields if isinstance(block, Struct) else {"value": block}
         columns = {**columns, "__file__": paths.take(which), "__record__": Dense(records, True)}
@@ -200,15 +196,3 @@ class _Visit(NamedTuple):
         counters.read += int(stops.sum() - starts.sum())
         contexts = [shard.source.context for shard in self.held]
         return Records(buffers, contexts, self.which, starts, stops)
-
-
-def _distinct(values: Indices) -> tuple[list[int], Indices]:
-    """The values that occur, in ascending order, and the place of each value among them."""
-    if len(values):
-        least = values.min()
-        if (span := values.max() - least + 1) <= 4 * len(values):  # Then no sort is needed.
-            shifted, seen = values - least, np.zeros(span, np.int64)
-            seen[shifted] = 1
-            return (seen.nonzero()[0] + least).tolist(), (seen.cumsum() - 1).take(shifted)
-    distinct, which = np.unique(values, return_inverse=True)
-    return distinct.tolist(), which

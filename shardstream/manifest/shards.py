@@ -83,8 +83,6 @@ class Source:
         if self.touched:
             prefetch(mapping)
             self.check(shard, memoryview(mapping))
-        # Left to guess, the kernel reads hundreds of kilobytes around each record.
-        mapping.advise(mmap.MADV_RANDOM, 0, len(mapping))
         return mapping
 
     def _look(self) -> int:
@@ -181,8 +179,9 @@ class Supply:
         self, source: Source, number: int, shard: Shard, reach: int, needed: int
     ) -> memoryview:
         # A decoder is out of the table while it runs, so one that fails is never used again.
-        decoder = self._decoders.pop(source.version, None)
-        if decoder is None or not shard.entry_plain <= decoder.start <= shard.start:
+        run = source.number, source.version, shard.entry_stored
+        decoder = self._decoders.pop(run, None)
+        if decoder is None or decoder.start > shard.start:
             entry = EntryPoint(shard.entry_stored, shard.entry_plain)
             decoder = Forward(source.stored(), source.layers, entry)
             if shard.start - entry.plain > max(reach, _SLOW_BYTES):
@@ -200,9 +199,12 @@ class Supply:
             if other.records and not self.has(source, key := self.key(source, other)):
                 self.cache.put(key, [self._advance(decoder, source, other)])
         data = self._advance(decoder, source, shard)
-        if number + 1 in shards:
-            decoder.forget(self._manifest.shard(number + 1, source.plain_size).start)
-            self._decoders[source.version] = decoder
+        after = (
+            self._manifest.shard(number + 1, source.plain_size) if number + 1 in shards else None
+        )
+        if after and after.entry_stored == shard.entry_stored:
+            decoder.forget(after.start)
+            self._decoders[run] = decoder
             for oldest in list(self._decoders)[:-_MAX_DECODERS]:
                 self._decoders.pop(oldest, None)
         return data

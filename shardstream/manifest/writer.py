@@ -48,8 +48,6 @@ def write_manifest(
         for indexed in files:
             tables.add(indexed)
         tables.finish(chosen, selection, members)
-        draft.file.flush()
-        os.fsync(draft.file.fileno())
         draft.publish()
         if is_url(path):
             storage[path].upload(local_path, path)

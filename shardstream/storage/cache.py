@@ -17,13 +17,14 @@ from typing import BinaryIO, NamedTuple
 
 from shardstream import _core
 from shardstream.errors import StorageError, UsageError
-from shardstream.storage.writing import Draft, locked, spare_bytes, writing
+from shardstream.storage.writing import Draft, locked, writing
 
 _DEFAULT_LIMIT = 20 << 30
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # The folder may be one that holds other things, so only names like ours are ever removed.
 _OURS = re.compile(r"[0-9a-f]{32}(\.[a-z]+)?|\.[0-9a-f]{16}\.partial")
 _BLOCK = 4096
+_RESERVE = 512 << 20
 
 
 class Contents(NamedTuple):
@@ -115,11 +116,14 @@ class Cache:
 
     def make_room(self, size: int) -> None:
         """Sees to it that `size` more bytes leave the disk some room, or raises."""
-        if size > spare_bytes(self.folder):
+        total, free = _disk(self.folder)
+        reserve = min(total // 10, _RESERVE)
+        if (lacking := size + reserve - free) > 0:
             with self._ledger() as ledger:
                 used = sum(size for _, size, _ in self._listing("shards"))
-                _record(ledger, self._evict(used - used // 32 - size + spare_bytes(self.folder)))
-            if size > spare_bytes(self.folder):
+                _record(ledger, self._evict(keep=used - used // 32 - lacking))
+            # An entry's room comes back only when its readers let go, and the reserve bridges that.
+            if size + reserve // 4 > _disk(self.folder)[1]:
                 raise OSError(errno.ENOSPC, "its disk is nearly full")
 
     def contents(self) -> Contents:
@@ -174,6 +178,12 @@ def key_of(*parts: object) -> str:
     from hashlib import blake2b
 
     return blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def _disk(folder: str) -> tuple[int, int]:
+    """Its size, and its free bytes."""
+    disk = os.statvfs(folder)
+    return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
 
 
 def _map(file: BinaryIO) -> memoryview:

@@ -198,7 +198,7 @@ class Unzstd(Decompressor):
         feed: Any = SimpleNamespace(read=lambda size: this._feed(size))
         self._frame = self._context.stream_reader(feed, 512 << 10, closefd=False)
 
-    def _feed(self, size: int) -> memoryview:
+    def _feed(self, size: int) -> bytes:
         data = self._stored.onward(self.position)[:size]
         while not self._last and self._walked < self.position + len(data):
             head = self._stored.onward(self._walked, 3)[:3]
@@ -212,7 +212,7 @@ class Unzstd(Decompressor):
             raise self._cut_short()
         data = data[: self._walked - self.position]
         self.position += len(data)
-        return data
+        return bytes(data)  # The reader keeps it, and a view would keep all that was read ahead.
 
     def _continue(self, size: int) -> bytes:
         try:

@@ -95,6 +95,7 @@ class Forward:
         count = min(max(position - self.start, 0), len(self._held))
         self._held, self.start = memoryview(bytes(self._held[count:])), self.start + count
         self.entry_before(self.start)
+        self.stored.forget(self._decompressor.position)
 
     def entry_before(self, position: int) -> EntryPoint:
         """The last entry point at or before `position`. Earlier ones are forgotten."""

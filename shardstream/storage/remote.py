@@ -5,13 +5,16 @@ Credentials stay in this object: the paths that it gives out, and its messages, 
 
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import fsspec
+from fsspec.utils import glob_translate
 
 from shardstream.errors import MissingExtraError, MissingFileError, StorageError, UsageError
 from shardstream.storage import web
@@ -41,9 +44,10 @@ class Remote(Store):
     def resolve(self, path: str) -> str:
         scheme, _, rest = path.partition("://")
         host, slash, rest = rest.partition("/")
-        login, _, host = host.rpartition("@")
         scheme = scheme.lower()
-        if login:
+        login, _, bare = host.rpartition("@")
+        if ":" in login or (login and scheme in _WEB):  # Azure names a container before the @.
+            host = bare
             self._logins[f"{scheme}://{host}"] = f"{scheme}://{login}@{host}"
         if scheme not in _WEB:
             return f"{scheme}://{host}{slash}{rest}".rstrip("/")
@@ -55,22 +59,23 @@ class Remote(Store):
         return path
 
     def stat(self, path: str) -> File | None:
-        if not path.startswith(_WEB):
-            info = self._call(path, lambda system, url: _fresh(system).info(url))
-            return None if info["type"] == "directory" else _file(path, info)
-        if path.endswith("/"):
-            return None
-        return self._call(path, lambda system, url: _file(path, web.info(system, url)))
+        ask = web.info if _on_web(path) else lambda system, url: _fresh(system).info(url)
+        info = self._call(path, ask)
+        return None if info["type"] == "directory" else _file(path, info)
 
     def walk(self, folder: str) -> Iterator[File]:
+        if _on_web(folder):
+            return self._crawl(folder, "**")
         return self._list(folder, lambda system, url: system.find(url, detail=True))
 
     def glob(self, folder: str, pattern: str) -> Iterator[File]:
+        if _on_web(folder):
+            return self._crawl(folder, pattern)
         return self._list(folder, lambda system, url: system.glob(f"{url}/{pattern}", detail=True))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         def ask(system: Any, url: str) -> Any:
-            if path.startswith(_WEB):
+            if _on_web(path):
                 return web.read(system, url, start, stop)
             return system.cat_file(url, start=start, end=stop)
 
@@ -83,11 +88,6 @@ class Remote(Store):
 
     def _list(self, folder: str, ask: Callable[[Any, str], dict[str, Any]]) -> Iterator[File]:
         folder = folder.rstrip("/")
-        if folder.startswith(_WEB):
-            raise UsageError(
-                f"{folder}/ is on a web server, whose listings cannot be trusted to be whole. "
-                "Give a list of the files' URLs, or the URL of their manifest."
-            )
         root, found = self._call(
             folder, lambda system, url: (system._strip_protocol(url), ask(_fresh(system), url))
         )
@@ -97,6 +97,20 @@ class Remote(Store):
                 yield from self.walk(path)
             elif not name.endswith("/"):  # Consoles mark a folder with an empty object.
                 yield _file(path, info)
+
+    def _crawl(self, folder: str, pattern: str) -> Iterator[File]:
+        """A web server lists a folder as a page of links."""
+        folder = folder.rstrip("/") + "/"
+        matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}").match
+        pages, paths = [folder], []
+        for page in pages:
+            for name in self._call(page, web.links):
+                if name.endswith("/") and not name.startswith("."):
+                    pages.append(page + name)
+                elif matches((page + name).removeprefix(folder)):
+                    paths.append(page + name)
+        with ThreadPoolExecutor(32) as threads:
+            yield from filter(None, threads.map(self.stat, paths))
 
     def _call(self, path: str, ask: Callable[[Any, str], T]) -> T:
         """Clients retry little or not at all, and none retries a body that was cut short."""
@@ -149,6 +163,10 @@ class Remote(Store):
         for secret in (*logins, *self._queries.values()):
             text = text.replace(secret, "...")
         return text
+
+
+def _on_web(path: str) -> bool:
+    return path.partition("://")[0] in _WEB
 
 
 def _s3_config() -> dict[str, Any]:

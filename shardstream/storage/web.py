@@ -1,11 +1,14 @@
-"""Ranges of a file on a web server, over fsspec's session.
+"""Files on a web server, over fsspec's session.
 
 fsspec's own `cat_file` takes any answer for the range that it asked for, and its `info` takes a
 server's failure for a missing file.
 """
 
+import html
+import re
 import warnings
 from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from fsspec.asyn import sync
 
@@ -13,6 +16,7 @@ from shardstream.errors import ShardstreamWarning
 
 _SILENCE_SECONDS = 60
 _STEP = 1 << 20
+_LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(["'])(.*?)\1""", re.IGNORECASE)
 _SLOW_BYTES = 32 << 20
 
 
@@ -32,6 +36,20 @@ def read(system: Any, url: str, start: int, stop: int) -> bytes:
             stacklevel=1,
         )
     return bytes(data)
+
+
+def links(system: Any, url: str) -> list[str]:
+    """The names in a folder, by its page. Those of folders end in a slash."""
+    page, _ = sync(system.loop, _read, system, url, 0, 1 << 40)
+    folder, names = unquote(urlsplit(url).path), set()
+    for _, link in _LINK.findall(page.decode(errors="replace")):
+        target = urlsplit(urljoin(url, html.unescape(link)))
+        parent, _, name = unquote(target.path).rstrip("/").rpartition("/")
+        if f"{parent}/" == folder and name and target.netloc == urlsplit(url).netloc:
+            # Names are as a disk has them, but for what a URL would take as its own syntax.
+            name = re.sub("[%?#]", lambda found: quote(found[0]), name)
+            names.add(name + "/" * target.path.endswith("/"))
+    return sorted(names)
 
 
 async def _get(system: Any, url: str, start: int, stop: int) -> Any:
@@ -55,8 +73,14 @@ async def _info(system: Any, url: str) -> dict[str, Any]:
                 await response.read()
             elif (size := response.content_length) is None:
                 size = sum([len(data) async for data in response.content.iter_chunked(_STEP)])
-        headers = response.headers
-    return {"size": size, "ETag": headers.get("ETag"), "mtime": headers.get("Last-Modified")}
+    return {
+        "type": "directory"
+        if response.url.path.endswith("/") and not response.url.query
+        else "file",
+        "size": size,
+        "ETag": response.headers.get("ETag"),
+        "mtime": response.headers.get("Last-Modified"),
+    }
 
 
 async def _read(system: Any, url: str, start: int, stop: int) -> tuple[bytes, int]:

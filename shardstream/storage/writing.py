@@ -2,14 +2,11 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from shardstream.errors import ShardstreamError, StorageError
-
-_RESERVE = 1 << 30
 
 
 class Draft:
@@ -76,9 +73,3 @@ def writing(what: str, remedy: str) -> Iterator[None]:
         if isinstance(error, ShardstreamError) or error.errno is None:
             raise
         raise StorageError(f"{what} cannot be written: {error.strerror}. {remedy}") from None
-
-
-def spare_bytes(folder: str) -> int:
-    """How much can be written in `folder` before its disk is nearly full."""
-    total, _, free = shutil.disk_usage(folder)
-    return free - min(total // 20, _RESERVE)

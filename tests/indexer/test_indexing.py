@@ -84,6 +84,14 @@ def test_a_copied_corpus_opens_without_a_scan_and_is_checked_as_it_is_read(tmp_p
     assert scanned == [1]
 
 
+def test_an_edit_in_a_renamed_folder_is_not_taken_for_a_copy(tmp_path):
+    for name in "ab":
+        write_lines(tmp_path / "old" / f"{name}.txt", [name])
+    index(tmp_path / "old")
+    rewrite((tmp_path / "old").rename(tmp_path / "new") / "b.txt", b"c\n")
+    assert read_all(open_manifest(tmp_path / "new")) == ["a", "c"]
+
+
 def test_a_manifest_beside_its_corpus_moves_with_it(tmp_path):
     rows = write_corpus(tmp_path / "old" / "data")
     index(tmp_path / "old" / "data", tmp_path / "old" / "indexes" / "all.manifest")

@@ -1,4 +1,5 @@
 import copy
+import gzip
 import threading
 from collections import deque
 from contextlib import closing
@@ -11,7 +12,17 @@ from shardstream.indexer.indexing import open_manifest
 from shardstream.manifest.reader import Reader
 from shardstream.storage.cache import Cache
 from tests.support import corpora
-from tests.support.corpora import SHARD, moving, read_all, rewrite, write_corpus
+from tests.support.corpora import (
+    SHARD,
+    lines,
+    moving,
+    pieces,
+    read_all,
+    rewrite,
+    text_of,
+    write,
+    write_corpus,
+)
 
 small_shards = corpora.small_shards
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -46,6 +57,17 @@ def test_a_corpus_larger_than_the_cache_is_decoded_once_an_epoch(
             handles.extend(map(fetcher.request, stretches[number + ahead :][:1]))
             assert Cache.configured().contents().shard_bytes <= Cache.configured().limit
     assert manifest.nbytes < moved.decoded <= 2.05 * manifest.nbytes
+
+
+def test_each_run_of_a_file_has_a_decoder_of_its_own(tmp_path):
+    rows = lines(3000)
+    members = [gzip.compress(text_of(part)) for part in pieces(rows, 1000)]
+    manifest = open_manifest(write(tmp_path / "a.txt.gz", b"".join(members)))
+    reader, order = Reader(manifest), np.arange(3000).reshape(3, 1000).T
+    with moving() as moved:
+        for positions in order[::10]:
+            assert reader.read(positions).elements() == [rows[at] for at in positions]
+    assert moved.decoded <= manifest.nbytes
 
 
 def test_shards_on_the_way_are_kept_and_going_back_is_said_once(tmp_path, monkeypatch):

@@ -75,6 +75,12 @@ def test_a_numeric_field_with_gaps_warns_until_it_has_a_default(manifest, recwar
     assert not recwarn
 
 
+def test_a_field_of_mixed_types_stays_one_with_a_default(tmp_path):
+    manifest = open_manifest(write_jsonl(tmp_path / "a.jsonl", [{"v": 1}, {"v": "a"}, {}]))
+    for positions in ([0], [2], [0, 2]):
+        assert Reader(manifest, defaults={"v": 0}).read(positions).fields["v"].opaque
+
+
 def test_a_default_must_fit_its_field(manifest):
     with pytest.raises(UsageError, match=r"default for field 'score'.*nan"):
         Reader(manifest, defaults={"score": math.nan})

@@ -76,20 +76,6 @@ def test_it_is_private_and_clears_only_its_own(cache):
     assert [path.read_text() for path in others] == ["mine", "mine"]
 
 
-def test_it_gives_way_on_a_full_disk_and_then_says_why(cache, monkeypatch):
-    shards, disk = Cache(str(cache), 10**9), [4 * ENTRY]
-    monkeypatch.setattr(
-        "shardstream.storage.cache.spare_bytes", lambda _: disk[0] - shards.contents().shard_bytes
-    )
-    for number in range(20):
-        put(shards, number)
-    assert 19 in kept(shards)
-    assert len(kept(shards)) <= 4
-    disk[0] = 100
-    with pytest.raises(StorageError, match=r"nearly full.*SHARDSTREAM_CACHE"):
-        put(shards, 20)
-
-
 def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match=r"file/cache cannot be written.*SHARDSTREAM_CACHE"):

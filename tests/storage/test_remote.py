@@ -2,7 +2,10 @@ import base64
 import logging
 import pickle
 import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -11,7 +14,6 @@ from shardstream.errors import (
     MissingFileError,
     StaleManifestError,
     StorageError,
-    UsageError,
 )
 from shardstream.indexer.finding import find
 from shardstream.indexer.indexing import index, open_manifest
@@ -50,9 +52,6 @@ def site(request):
 
 
 def opened(site, *names, **options):
-    """A web server has no listing, so its files are named."""
-    if not names and site.url.startswith("http"):
-        names = sorted(path.name for path in site.folder.iterdir())
     source = [f"{site.url}/{name}" for name in names] or site.url
     return open_manifest(source, storage_options=site.storage_options, **options)
 
@@ -114,9 +113,7 @@ def test_a_manifest_uploaded_with_its_corpus_is_fetched_as_needed(site, tmp_path
     size = (tmp_path / "local" / index(tmp_path / "local").path).stat().st_size
     shutil.copytree(tmp_path / "local", site.folder / "copy")
     with scans() as scanned, moving() as moved:
-        manifest = opened(
-            site, "copy" if site.url.startswith("s3") else "copy/shardstream.manifest"
-        )
+        manifest = opened(site, "copy")
         assert Reader(manifest).read([7]).elements() == ["7"]
     assert scanned == []
     assert moved.fetched < size / 2
@@ -170,9 +167,21 @@ def test_a_server_that_keeps_failing_is_not_taken_for_a_missing_file(web):
         opened(web, "a.txt")
 
 
-def test_a_web_folder_is_refused_with_the_remedy(web):
-    with pytest.raises(UsageError, match="list of the files' URLs"):
-        open_manifest(f"{web.url}/")
+def test_the_pages_of_pythons_own_web_server_list_a_folder(tmp_path):
+    pytest.importorskip("aiohttp")
+    names = ["a 100%.txt", "b&c#.txt", "sub/d.txt", "é.txt"]
+    for name in [*names, ".git/e.txt", "README.md"]:
+        write_lines(tmp_path / "data" / name, [name])
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/data"
+        try:
+            for ending in ("", "/", "/*", "/**/*.txt"):
+                assert read_all(open_manifest(url + ending)) == names
+            assert read_all(open_manifest(f"{url}/[ab]*.txt")) == names[:2]
+        finally:
+            server.shutdown()
 
 
 def assert_nowhere(secrets, folder, *texts):

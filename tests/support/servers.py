@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
@@ -95,6 +95,12 @@ def _file(request, site):
     if site.password and site.password not in f"{url.query} {request.headers['Authorization']}":
         return 403, {}, b""
     path = site.folder / unquote(url.path).lstrip("/")
+    if path.is_dir():
+        if not url.path.endswith("/"):
+            return 301, {"Location": f"{url.path}/"}, b""
+        names = [quote(child.name) + "/" * child.is_dir() for child in path.iterdir()]
+        links = [f'<a href="{name}">' for name in ("../", "?sort=size", *names)]
+        return 200, {}, "".join(links).encode()
     if not path.is_file():
         return 404, {}, b""
     size = path.stat().st_size

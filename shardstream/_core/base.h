@@ -21,10 +21,11 @@
 typedef struct {
     bool crc;
     bool avx2;
+    bool wide_clmul; /* Carry-less products of 512 bits. */
 } Cpu;
 
 #ifdef __x86_64__
-#define WITH_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
+#define WITH_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
 #else
 #define WITH_AVX2
 #endif

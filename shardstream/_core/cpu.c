@@ -11,6 +11,7 @@ static Cpu detect(void) {
     return (Cpu){
         .crc = __builtin_cpu_supports("sse4.2"),
         .avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"),
+        .wide_clmul = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq"),
     };
 #elif defined(__ARM_FEATURE_CRC32)
     return (Cpu){.crc = true};

@@ -5,10 +5,16 @@
 /* Where a state is after a fixed number of zero bytes, looked up by each of its own bytes. */
 typedef uint32_t Shift[4][256];
 
-enum { LONG_RUN = 1024, SHORT_RUN = 64 };
+enum { LONG_RUN = 1024, SHORT_RUN = 64, FOLD = 256, LEAST_FOLDED = 4096 };
 
 static Shift past_4, past_8, past_short_run, past_long_run;
 static uint32_t past_1[256];
+static uint64_t past_fold[2]; /* Factors that carry each half of 16 bytes FOLD bytes on. */
+
+INLINE uint32_t past_bits(uint32_t state, int bits) {
+    while (bits--) state = state >> 1 ^ (state & 1 ? POLYNOMIAL : 0);
+    return state;
+}
 
 INLINE uint32_t shift(Shift table, uint32_t state) {
     return table[0][state & 255] ^ table[1][state >> 8 & 255] ^ table[2][state >> 16 & 255] ^
@@ -30,11 +36,9 @@ static void prepare_shift(Shift table, int zeros) {
 }
 
 void crc32c_prepare(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t state = byte;
-        for (int bit = 0; bit < 8; bit++) state = state >> 1 ^ (state & 1 ? POLYNOMIAL : 0);
-        past_1[byte] = state;
-    }
+    for (uint32_t byte = 0; byte < 256; byte++) past_1[byte] = past_bits(byte, 8);
+    past_fold[0] = past_bits(1, 8 * FOLD);
+    past_fold[1] = past_bits(1, 8 * FOLD - 64);
     prepare_shift(past_4, 4);
     prepare_shift(past_8, 8);
     prepare_shift(past_short_run, SHORT_RUN);
@@ -49,8 +53,8 @@ static uint32_t by_table(uint32_t state, const uint8_t *data, size_t size) {
 }
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
-#define WITH_CRC __attribute__((target("sse4.2")))
+#include <immintrin.h>
+#define WITH_CRC __attribute__((target("sse4.2,crc32")))
 #define step_word _mm_crc32_u64
 #define step_byte _mm_crc32_u8
 #elif defined(__aarch64__) && defined(__clang__)
@@ -87,7 +91,31 @@ WITH_CRC static uint32_t by_instruction(uint32_t state, const uint8_t *data, siz
 }
 #endif
 
+#ifdef __x86_64__
+/* Folds the data down to FOLD bytes that have the same checksum. */
+__attribute__((target("avx512f,vpclmulqdq"))) static uint32_t by_folding(uint32_t state,
+                                                                         const uint8_t *data,
+                                                                         size_t size) {
+    enum { WIDTH = sizeof(__m512i), PARTS = FOLD / WIDTH };
+    __m512i factors = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)past_fold)),
+            parts[PARTS];
+    for (int i = 0; i < PARTS; i++) parts[i] = _mm512_loadu_si512(data + i * WIDTH);
+    parts[0] ^= (__m512i){state};
+    for (data += FOLD, size -= FOLD; size >= FOLD; data += FOLD, size -= FOLD)
+        for (int i = 0; i < PARTS; i++)
+            parts[i] = _mm512_clmulepi64_epi128(parts[i], factors, 0x00) ^
+                       _mm512_clmulepi64_epi128(parts[i], factors, 0x11) ^
+                       _mm512_loadu_si512(data + i * WIDTH);
+    uint8_t folded[FOLD];
+    for (int i = 0; i < PARTS; i++) _mm512_storeu_si512(folded + i * WIDTH, parts[i]);
+    return by_instruction(by_instruction(0, folded, FOLD), data, size);
+}
+#endif
+
 uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size) {
+#ifdef __x86_64__
+    if (cpu.wide_clmul && size >= LEAST_FOLDED) return ~by_folding(~crc, data, size);
+#endif
 #ifdef WITH_CRC
     if (cpu.crc) return ~by_instruction(~crc, data, size);
 #endif

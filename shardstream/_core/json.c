@@ -66,7 +66,7 @@ INLINE Fault read_number(Reader *reader, Number *number) {
         number->real = __builtin_nan("");
         return !negative && take_word(reader, "NaN") ? NULL : NO_VALUE;
     }
-    if (UNLIKELY(*decimal.whole == '0' && decimal.whole_size > 1))
+    if (UNLIKELY(decimal.whole_size > 1 && *decimal.whole == '0'))
         return NOT_JSON("a number begins with a zero");
     if (peek(reader) != '.' && (peek(reader) | 32) != 'e')
         return read_integer(&decimal, negative, number);
@@ -104,7 +104,8 @@ INLINE Fault read_numbers(Reader *reader, bool in_list) {
         run->length = (tape->values.size - run->data) / sizeof number.integer;
         if (!more) return NULL;
         const uint8_t *next = skip_space(reader->at + 1, reader->end);
-        if (next == reader->end || !(is_digit(*next) | (*next == '-'))) return NULL;
+        /* One range holds the digits and the minus, so there is no branch on the sign. */
+        if (next == reader->end || *next < '-' || *next > '9') return NULL;
         reader->at = next;
     }
 }

@@ -31,6 +31,8 @@ INLINE const uint8_t *scan_lines(Scan *scan, bool skip_blank) {
             if (!checked) checked = next;
             valid = is_utf8(start, checked - start);
         }
+        /* The next stretch comes from memory while this one is worked on. */
+        for (int at = 0; at < 256; at += 64) __builtin_prefetch(start + STRETCH + at);
         const uint8_t *stop = text_stop(start, next);
         if (skip_blank && is_blank(start, stop)) continue;
         put_line(&scan->tape, start, stop);

@@ -31,19 +31,32 @@ INLINE uint64_t runs_of_eight(uint64_t bits) {
     return bits & bits >> 4;
 }
 
-/* The `bits` that come before any of `faults`, and within the `size` bytes that there are. */
-WITH_AVX2 INLINE uint64_t before(uint64_t bits, uint64_t faults, size_t size) {
-    return _bzhi_u64(bits, MIN(_tzcnt_u64(faults), size));
+/* Where a block's numbers end, and the bytes that the kernel may not go past. */
+typedef struct {
+    uint64_t ends, faults;
+} Marks;
+
+WITH_AVX2 INLINE Marks mark_integers(const uint8_t *at) {
+    uint64_t digits = top_bits(are_digits(LOAD(at)), are_digits(LOAD(at + 32)));
+    uint64_t commas = equal_to(at, ','), spaces = equal_to(at, ' '), minus = equal_to(at, '-');
+    uint64_t numbers = digits | minus, after_digit = digits << 1;
+    uint64_t misplaced =
+        (commas & ~after_digit) | (spaces & ~(commas << 1 | 1)) | (minus & numbers << 1);
+    uint64_t leading_zeros = equal_to(at, '0') & ~after_digit & digits >> 1;
+    uint64_t too_long = runs_of_eight(numbers) & numbers >> 8;
+    return (Marks){commas, ~(numbers | commas | spaces) | misplaced | leading_zeros | too_long};
+}
+
+WITH_AVX2 INLINE Marks mark_varints(const uint8_t *at) {
+    uint64_t more = top_bits(LOAD(at), LOAD(at + 32));
+    return (Marks){~more, runs_of_eight(more)};
 }
 
 /* Copies the word at each place, and up to `group` more: it is the loop's exit that takes time. */
-WITH_AVX2 INLINE void copy_words(Tape *tape, const uint8_t *base, uint64_t places, int group) {
-    uint8_t *word = buffer_reserve(&tape->values, 2 * 8 * BLOCK);
-    tape->values.size += 8 * _mm_popcnt_u64(places);
-    if (!tape->converting) return;
+WITH_AVX2 INLINE void copy_words(uint8_t *out, const uint8_t *base, uint64_t places, int group) {
     do {
-        for (int i = 0; i < group; i++, word += 8, places = _blsr_u64(places))
-            memcpy(word, base + _tzcnt_u64(places), 8);
+        for (int i = 0; i < group; i++, out += 8, places = _blsr_u64(places))
+            memcpy(out, base + _tzcnt_u64(places), 8);
     } while (places);
 }
 
@@ -65,53 +78,50 @@ WITH_AVX2 INLINE __m256i integers_of(__m256i words) {
 /* Each word begins with a varint. */
 WITH_AVX2 INLINE __m256i varints_of(__m256i words) {
     __m256i last = ~words & BYTES(-128);
-    __m256i sevens = words & BYTES(127) & (last ^ (last - 1));
+    __m256i sevens = words & BYTES(127) & (last ^ _mm256_sub_epi64(last, _mm256_set1_epi64x(1)));
     __m256i twos = _mm256_maddubs_epi16(_mm256_set1_epi16((int16_t)(128 << 8 | 1)), sevens);
     __m256i fours = _mm256_madd_epi16(twos, _mm256_set1_epi32(1 << 30 | 1));
     return (fours & 0xFFFFFFFF) | _mm256_slli_epi64(_mm256_srli_epi64(fours, 32), 28);
 }
 
-WITH_AVX2 INLINE void convert(Tape *tape, size_t first, __m256i numbers_of(__m256i)) {
-    if (!tape->converting) return;
-    uint8_t *words = tape->values.data;
-    for (size_t at = first, size = tape->values.size; at < size; at += 32)
-        _mm256_storeu_si256((__m256i *)(words + at), numbers_of(LOAD(words + at)));
+/* Takes the numbers that end at `ends`, and returns where the next begins. */
+WITH_AVX2 INLINE const uint8_t *take_block(Tape *tape, const uint8_t *at, uint64_t ends,
+                                           bool json) {
+    uint8_t *out = buffer_reserve(&tape->values, 2 * 8 * BLOCK);
+    tape->values.size += 8 * _mm_popcnt_u64(ends);
+    int size = 64 - _lzcnt_u64(ends);
+    if (tape->converting && json) copy_words(out, at - 8, ends, 12);
+    if (tape->converting && !json) copy_words(out, at, _bzhi_u64(ends << 1 | 1, size), 14);
+    return at + size;
+}
+
+WITH_AVX2 INLINE const uint8_t *take(Tape *tape, const uint8_t *at, const uint8_t *end, bool json) {
+    size_t first = tape->values.size;
+    while (tape->readable - at >= REACH) {
+        Marks marks = json ? mark_integers(at) : mark_varints(at);
+        /* The last block is apart, so that finding the next need not wait for the checks. */
+        if (UNLIKELY(marks.faults || end - at < BLOCK)) {
+            uint64_t ends =
+                _bzhi_u64(marks.ends, MIN(_tzcnt_u64(marks.faults), (size_t)(end - at)));
+            if (ends) at = take_block(tape, at, ends, json);
+            break;
+        }
+        at = take_block(tape, at, marks.ends, json);
+    }
+    if (!tape->converting) return at;
+    uint8_t *word = tape->values.data + first, *stop = tape->values.data + tape->values.size;
+    for (; word < stop; word += 32)
+        _mm256_storeu_si256((__m256i *)word,
+                            json ? integers_of(LOAD(word)) : varints_of(LOAD(word)));
+    return at;
 }
 
 WITH_AVX2 const uint8_t *take_integers(Tape *tape, const uint8_t *comma, const uint8_t *end) {
-    if (comma - tape->record < 8) return comma;
-    size_t first = tape->values.size;
-    const uint8_t *at = comma + 1;
-    for (uint64_t faults = 0; !faults && tape->readable - at >= BLOCK;) {
-        uint64_t digits = top_bits(are_digits(LOAD(at)), are_digits(LOAD(at + 32)));
-        uint64_t commas = equal_to(at, ','), spaces = equal_to(at, ' '), minus = equal_to(at, '-');
-        uint64_t numbers = digits | minus, after_digit = digits << 1;
-        faults = ~(numbers | commas | spaces) | (commas & ~after_digit) |
-                 (spaces & ~(commas << 1 | 1)) | (minus & numbers << 1) |
-                 (equal_to(at, '0') & ~after_digit & digits >> 1) |
-                 (runs_of_eight(numbers) & numbers >> 8);
-        commas = before(commas, faults, end - at);
-        if (!commas) break;
-        copy_words(tape, at - 8, commas, 12);
-        at += bit_length(commas);
-    }
-    convert(tape, first, integers_of);
-    return at - 1;
+    return comma - tape->record < 8 ? comma : take(tape, comma + 1, end, true) - 1;
 }
 
 WITH_AVX2 const uint8_t *take_varints(Tape *tape, const uint8_t *at, const uint8_t *end) {
-    size_t first = tape->values.size;
-    for (uint64_t faults = 0; !faults && at < end && tape->readable - at >= REACH;) {
-        uint64_t more = top_bits(LOAD(at), LOAD(at + 32));
-        faults = runs_of_eight(more);
-        uint64_t lasts = before(~more, faults, end - at);
-        if (!lasts) break;
-        int size = bit_length(lasts);
-        copy_words(tape, at, _bzhi_u64(lasts << 1 | 1, size), 16);
-        at += size;
-    }
-    convert(tape, first, varints_of);
-    return at;
+    return take(tape, at, end, false);
 }
 
 #else

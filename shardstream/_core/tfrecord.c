@@ -6,6 +6,8 @@
 enum { LENGTH = 8, CHECKSUM = 4, HEADER = LENGTH + CHECKSUM };
 
 static const char CUT_SHORT[] = "it is cut short: the file ends within it";
+static const char HUGE[] =
+    "a record is larger than max_record_bytes. Raise that option if this is meant";
 static const char BAD_HEADER[] =
     "its length fails its checksum: the file is damaged, or is not a TFRecord file";
 
@@ -44,25 +46,38 @@ INLINE Fault parse_record(Tape *tape, const uint8_t *start, const uint8_t *stop,
     return parse(tape, start, stop);
 }
 
-/* Where a length cannot be followed, the next record is found by its header. */
+/* Where to go on after a damaged header, or NULL if that takes more bytes. It must be a whole
+ * record, since any payload of eight bytes looks like a header. */
+static const uint8_t *recover(const Scan *scan, const uint8_t *at) {
+    while ((at = find_header(at + 1, scan->end))) {
+        if (load64(at) > scan->max_record_bytes) continue;
+        if (!record_after(at, scan->end)) {
+            if (!scan->final) return NULL;
+        } else if (is_intact(at + HEADER, load64(at))) {
+            return at;
+        }
+    }
+    return scan->final ? scan->end : NULL;
+}
+
 INLINE const uint8_t *scan_records(Scan *scan, Parse parse) {
     const uint8_t *start = scan->data, *end = scan->end, *next;
     for (; start < end; start = next) {
-        bool damaged = end - start >= HEADER && !is_intact(start, LENGTH);
-        if (!damaged && (next = record_after(start, end))) {
+        bool has_header = end - start >= HEADER;
+        if (has_header && !is_intact(start, LENGTH)) {
+            if (!(next = recover(scan, start))) break;
+            scan_refuse(scan, start, BAD_HEADER);
+        } else if ((next = record_after(start, end))) {
             scan_record(scan, start, next, parse_record(&scan->tape, start, next, parse));
-            continue;
+        } else {
+            bool huge = has_header && load64(start) > scan->max_record_bytes;
+            if (!scan->final) {
+                if (huge) scan->fatal = HUGE;
+                break;
+            }
+            scan_refuse(scan, start, huge ? TOO_LARGE : CUT_SHORT);
+            next = end;
         }
-        bool huge = !damaged && end - start >= HEADER && load64(start) > scan->max_record_bytes;
-        next = damaged ? find_header(start + 1, end) : NULL;
-        if (!next && !scan->final) {
-            if (huge)
-                scan->fatal =
-                    "a record is larger than max_record_bytes. Raise that option if this is meant";
-            break;
-        }
-        scan_refuse(scan, start, damaged ? BAD_HEADER : huge ? TOO_LARGE : CUT_SHORT);
-        if (!next) next = end;
     }
     return start;
 }

@@ -15,7 +15,7 @@ from shardstream.formats import lines, trees
 from shardstream.formats.base import Context, Header, Records, Scan
 
 _SPACE = b" \t\r\n"
-_NAMED_JSON = re.compile(r"\.json\b", re.IGNORECASE)
+_NAMED_JSON = re.compile(r"\.json([-_.]\d+(-of-\d+)?)?$", re.IGNORECASE)
 _GOES_ON = re.compile(rb'[^\n]*[{\[,][ \t\r]*\n[ \t"]')
 
 
@@ -51,7 +51,7 @@ class JsonLines(trees.TreeFormat):
     def _is_one_array(self, text: bytes, name: str) -> bool:
         """Lines may be arrays too, and JSON Lines may be named .json."""
         first, _, rest = text.partition(b"\n")
-        if not _NAMED_JSON.search(name.rpartition("/")[2]):
+        if not _NAMED_JSON.search(name):
             return first.rstrip(_SPACE) == b"[" or bool(_GOES_ON.match(text))
         return not rest.strip(_SPACE) or bool(self.scan(memoryview(first), False, True).bad)
 

@@ -41,10 +41,10 @@ def _wide_encoding(sample: bytes) -> str | None:
     # Without a mark it shows in the high bytes: zero for a line end, and small for any alphabet.
     if not _SMALL_BYTE.search(sample):
         return None
+    feeds = sample.count(b"\n")
     for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be":
         text = sample.decode(encoding, "replace")
-        if 2 * text.count("\n") > sample.count(b"\n") or (
-            b"\n" not in sample and max(text) < "\u0800"
-        ):
+        alphabetic = sum(character < "\u0800" for character in text) > 0.75 * len(text)
+        if 2 * text.count("\n") > feeds or (alphabetic and (not feeds or b"\0" in sample)):
             return encoding
     return None

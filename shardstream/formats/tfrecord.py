@@ -85,10 +85,11 @@ def _field(seen: trees.Seen, nullable: bool, scalars: bool = True) -> Field:
     dtype = trees.DTYPES.get(leaf.kind, np.dtype(np.int64))  # No record has said.
     if dtype is object:
         return Field(object, nullable=nullable)
-    if scalars and leaf.count and axes[-1].length == 1:
+    if scalars and axes and leaf.count and axes[-1].length == 1:
         axes.pop()
-    shape = tuple(axis.length for axis in axes)
-    return Field(dtype, shape, nullable, (axes[0] if axes else leaf).lengths)
+    return Field(
+        dtype, trees.shape_of(axes, nullable), nullable, (axes[0] if axes else leaf).lengths
+    )
 
 
 def _mixed_column(elements: list[dict[str, Any]], name: str, field: Spec) -> Block:

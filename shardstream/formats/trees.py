@@ -117,6 +117,11 @@ class Seen:
                 yield name, child, child.count < self.count or "NULL" in child.kinds
 
 
+def shape_of(axes: list[Seen], nullable: bool) -> tuple[int | None, ...]:
+    """Where a field is missing, a first axis of fixed length would have to be filled."""
+    return tuple(None if nullable and axis is axes[0] else axis.length for axis in axes)
+
+
 def spec_of(seen: Seen, nullable: bool) -> Spec:
     if seen.kind == "MAP" and not nullable:
         return {name: spec_of(child, missing) for name, child, missing in seen.fields()}
@@ -124,7 +129,7 @@ def spec_of(seen: Seen, nullable: bool) -> Spec:
     dtype = DTYPES.get(leaf.kind, object)
     if dtype is object:
         return Field(object, nullable=nullable)
-    return Field(dtype, tuple(axis.length for axis in axes), nullable, seen.lengths)
+    return Field(dtype, shape_of(axes, nullable), nullable, seen.lengths)
 
 
 @dataclass(frozen=True)

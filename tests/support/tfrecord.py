@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
 
 from shardstream import _core
 
@@ -19,8 +20,9 @@ def _message(name, *parts):
 
 
 def _map(name, entry, kind):
+    """Spelt as the list of entries that it is: protobuf drops a map's that has an unknown field."""
     pair = _field("key", 1, "STRING") + _field("value", 2, kind)
-    nested = f'nested_type {{ name: "{entry}" {pair} options {{ map_entry: true }} }}'
+    nested = f'nested_type {{ name: "{entry}" {pair} }}'
     return nested + _field(name, 1, entry, "REPEATED")
 
 
@@ -79,12 +81,13 @@ def example(features):
     message.context.SetInParent()
     for name, values in features.items():
         if isinstance(values, Steps):
-            steps = message.feature_lists.feature_list[name]
+            steps = message.feature_lists.feature_list.add(key=name).value
+            steps.SetInParent()
             for step in values:
                 _fill(steps.feature.add(), step)
         else:
-            _fill(message.context.feature[name], values)
-    return message.SerializeToString(deterministic=True)
+            _fill(message.context.feature.add(key=name).value, values)
+    return message.SerializeToString()
 
 
 def _values(feature):
@@ -95,13 +98,31 @@ def _values(feature):
 def parse(payload):
     """A list (None for no kind) for each feature, and `Steps` of those for each feature list."""
     message = SequenceExample.FromString(payload)
-    parsed = {name: _values(feature) for name, feature in message.context.feature.items()}
-    for name, steps in message.feature_lists.feature_list.items():
-        parsed[name] = Steps(map(_values, steps.feature))
+    parsed = {entry.key: _values(entry.value) for entry in message.context.feature}
+    for entry in message.feature_lists.feature_list:
+        parsed[entry.key] = Steps(map(_values, entry.value.feature))
     return parsed
 
 
-def _checked(data):
+def is_plain(payload):
+    """Whether this is an Example or SequenceExample with nothing unknown or ambiguous in it."""
+    try:
+        message = SequenceExample.FromString(payload)
+    except DecodeError:
+        return False
+    message.DiscardUnknownFields()
+    features, lists = message.context.feature, message.feature_lists.feature_list
+    kinds = [{step.WhichOneof("kind") for step in entry.value.feature} - {None} for entry in lists]
+    return (
+        message.ByteSize() == len(payload)
+        and all(len(some) <= 1 for some in kinds)
+        and all(entry.HasField("value") for entry in (*features, *lists))
+        and not {entry.key for entry in features} & {entry.key for entry in lists}
+    )
+
+
+def checked(data):
+    """`data` and its masked checksum."""
     crc = _core.crc32c(data)
     return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
@@ -109,7 +130,7 @@ def _checked(data):
 def frame(record):
     """A dict or a payload, as the bytes of one record."""
     payload = example(record) if isinstance(record, dict) else record
-    return _checked(struct.pack("<Q", len(payload))) + _checked(payload)
+    return checked(struct.pack("<Q", len(payload))) + checked(payload)
 
 
 def payloads(data):
@@ -125,3 +146,12 @@ def write_tfrecord(path, records):
     with open(path, "wb") as file:
         file.writelines(map(frame, records))
     return Path(path)
+
+
+def varint(value):
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+
+def sized(number, data):
+    """A length-delimited field, for spellings that protobuf reads and would not write."""
+    return varint(number << 3 | 2) + varint(len(data)) + data

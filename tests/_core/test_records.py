@@ -1,0 +1,69 @@
+"""The core trusts neither the offsets nor the plan that it is given."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from shardstream import _core
+
+NUMBER = (None, "INT64", False, -1, 0)
+
+
+def decode(which=0, start=0, stop=1, plan=(NUMBER,), dialect="json lines"):
+    return _core.decode(dialect, (b"7",), *np.array([[which], [start], [stop]]), plan)
+
+
+def test_columns_are_writable():
+    [(values, _, _)] = decode()
+    assert np.frombuffer(values, np.int64).tolist() == [7]
+    assert not memoryview(values).readonly
+
+
+@pytest.mark.parametrize("place", [(1, 0, 1), (-1, 0, 1), (0, -1, 1), (0, 1, 0), (0, 0, 2)])
+def test_a_record_must_lie_in_its_buffer(place):
+    with pytest.raises(ValueError, match="out of bounds"):
+        decode(*place)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        (),
+        (NUMBER, NUMBER),
+        ((None, "LIST", False, -1, 0),),
+        ((None, "LIST", False, -1, 1),),
+        ((None, "LIST", False, -2, 1), NUMBER),
+        ((None, "LIST", False, -1, 1), (None, "OTHER", False, -1, 0)),
+        ((None, "MAP", False, -1, 1), NUMBER),
+        ((None, "LIST", False, -1, 1),) * 100_000 + (NUMBER,),
+    ],
+    ids=lambda plan: str(len(plan)),
+)
+def test_a_plan_must_be_a_tree(plan):
+    with pytest.raises(ValueError, match="bad plan"):
+        decode(plan=plan)
+
+
+def test_unknown_names():
+    with pytest.raises(ValueError, match="dialect"):
+        decode(dialect="yaml")
+    with pytest.raises(ValueError, match="kind"):
+        decode(plan=((None, "NULL", False, -1, 0),))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_running_out_of_memory_is_a_memory_error():
+    program = """
+import psutil, pytest, resource
+from shardstream import _core
+line = b"[" + b"[]," * 10_000_000 + b"1]"
+limit = psutil.Process().memory_info().vms + (50 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+pytest.raises(MemoryError, _core.scan, "json lines", line, True, 1 << 30, 9)
+"""
+    if "asan" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("the sanitizer reserves its memory in advance")
+    subprocess.run([sys.executable, "-c", program], check=True)

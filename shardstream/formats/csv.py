@@ -17,7 +17,7 @@ from shardstream import _core
 from shardstream.blocks.columns import ABSENT, Block, Dense, Nullable, Strings, Struct
 from shardstream.blocks.joining import scatter
 from shardstream.blocks.spec import Field, Spec
-from shardstream.errors import BadFileError, ShardstreamWarning, UsageError
+from shardstream.errors import BadFileError, ShardstreamWarning, UnknownFieldError, UsageError
 from shardstream.formats.base import Bad, Context, Header, RecordFormat, Records, Scan, Survey
 from shardstream.formats.csv_header import find_layout
 
@@ -33,6 +33,10 @@ _FAULTS = (
     'the row is not UTF-8. Give the file\'s encoding, such as encoding="cp1252".',
     "it is larger than max_record_bytes. Raise that option if this is meant.",
 )
+_REMEDIES = {
+    "text": "If that stands for no value, add it to null_values=.",
+    "wide": "A float would round it.",
+}
 _UNSETTLED = {"grouped": "point", "comma": "stray"}
 _LINE_ENDS = re.compile(rb"[\r\n]+")
 _PROBE_BYTES = 1 << 19
@@ -47,6 +51,7 @@ class Csv(RecordFormat):
 
     delimiter: str | None = None
     null_values: Sequence[str] = ("",)
+    as_text: Sequence[str] = ()
     quoting: bool | None = None
     decimal: str | None = None
     skip_lines: int | None = None
@@ -63,7 +68,8 @@ class Csv(RecordFormat):
             raise UsageError(f"quoting= is True or False, not {self.quoting!r}.")
         if not isinstance(self.skip_lines, int | None) or (self.skip_lines or 0) < 0:
             raise UsageError(f"skip_lines= is a number of lines, not {self.skip_lines!r}.")
-        vars(self)["null_values"] = _texts("null_values", self.null_values)
+        for option in "null_values", "as_text":
+            vars(self)[option] = _texts(option, getattr(self, option))
         if self.names is not None:
             names = vars(self)["names"] = _texts("names", self.names)
             if not names or len(set(names)) < len(names):
@@ -137,11 +143,11 @@ class Csv(RecordFormat):
         return {"records": records, "columns": columns, "doubt": doubt}
 
     def spec(self, survey: Survey) -> Spec:
+        if unknown := set(self.as_text) - survey["columns"].keys():
+            raise UnknownFieldError.among(min(unknown), survey["columns"])
         if survey["doubt"]:
             _warn(survey["doubt"])
-        counts = {
-            name: sum(t[0] for t in kinds.values()) for name, kinds in survey["columns"].items()
-        }
+        counts = {name: _total(kinds) for name, kinds in survey["columns"].items()}
         if partial := [name for name, count in counts.items() if count < survey["records"]]:
             _warn(
                 f"Only some files have the columns {', '.join(map(repr, partial[:8]))}. Check that "
@@ -151,8 +157,9 @@ class Csv(RecordFormat):
         fields: dict[str, Spec] = {}
         for name, kinds in survey["columns"].items():
             filled = {kind: tally for kind, tally in kinds.items() if kind != "null"}
-            nullable = sum(count for count, _, _ in filled.values()) < survey["records"]
-            fields[name] = Field(_column_type(name, filled, odd), (), nullable)
+            nullable = _total(filled) < survey["records"]
+            dtype = str if name in self.as_text else _column_type(name, filled, odd)
+            fields[name] = Field(dtype, (), nullable)
         return fields
 
     def _not_numbers(self, seen: set[str]) -> set[str]:
@@ -210,6 +217,10 @@ def _warn(message: str) -> None:
     warnings.warn(message, ShardstreamWarning, stacklevel=3)
 
 
+def _total(kinds: dict[str, Any]) -> int:
+    return sum(count for count, _, _ in kinds.values())
+
+
 def _add(kinds: dict[str, Any], kind: str, tally: list[Any]) -> None:
     count, *first = kinds.get(kind, [0, *tally[1:]])
     kinds[kind] = [count + tally[0], *min(first, tally[1:])]
@@ -226,18 +237,12 @@ def _column_type(name: str, kinds: dict[str, Any], odd: set[str]) -> "np.dtype[A
         return np.dtype(np.float64)
     if numbers > kinds.get("text", [0])[0]:
         record, cell, kind = min((*kinds[kind][1:], kind) for kind in faults)
-        remedy = {
-            "text": "If that stands for no value, add it to null_values=."
-            + (
-                " If the header has several rows, give skip_lines= and names=."
-                if not record
-                else ""
-            ),
-            "wide": "A float would round it.",
-        }.get(kind, 'Give decimal="." or decimal="," to say which mark is the decimal one.')
+        remedy = _REMEDIES.get(kind, 'Give decimal="." or "," to say which is the decimal mark.')
+        if kind == "text" and record == 0:
+            remedy += " If the header has several rows, give skip_lines= and names=."
         _warn(
             f"Column {name!r} is mostly numbers, but is read as text because record {record:,} "
-            f"has {cell!r}. {remedy}"
+            f"has {cell!r}. {remedy} If text is right, say so with as_text=[{name!r}]."
         )
     return str
 

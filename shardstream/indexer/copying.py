@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from shardstream.blocks.columns import Indices
+from shardstream.blocks.spec import fields_of
 from shardstream.errors import ShardstreamWarning, UsageError
 from shardstream.formats import subsets
 from shardstream.formats.base import RecordFormat
@@ -66,8 +67,19 @@ def export(manifest: Manifest, positions: Indices, folder: Folder) -> Manifest:
         save(path, _compressed(_subset(reader, source, chosen), compression), compression)
 
     stamp = hashlib.sha256(positions.data).hexdigest()
-    changed = {"step": None} if format.name == "bin" else {}  # Its windows now lie end to end.
+    changed = _options_of_part(manifest, files)
     return _copy(manifest, folder, files, copy, stamp, len(positions), changed)
+
+
+def _options_of_part(manifest: Manifest, files: Iterable[int]) -> dict[str, Any]:
+    """What must change for some records of these files to be read as they are in the whole."""
+    if manifest.format.name == "bin":
+        return {"step": None}  # Its windows now lie end to end.
+    if manifest.format.name == "csv":  # A part may lack the cell that made its column text.
+        names = {name for number in files for name in manifest.notes(number).context["names"]}
+        texts = [path[0] for path, field in fields_of(manifest.spec) if field.dtype is str]
+        return {"as_text": [name for name in texts if name in names]}
+    return {}
 
 
 def _copy(

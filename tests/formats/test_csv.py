@@ -122,6 +122,15 @@ def test_an_ambiguous_mark_is_not_guessed(read, text, decimal, values):
     assert [row["v"] for row in read(text, decimal=decimal)] == values
 
 
+def test_columns_can_be_kept_as_text(read):
+    assert read("zip,n\n08123,1.10\n10115,2\n80331,3\n", as_text=["zip", "n"])[0] == {
+        "zip": "08123",
+        "n": "1.10",
+    }
+    with pytest.raises(UsageError, match="no field 'Zip'"):
+        read("zip\n1\n", as_text=["Zip"])
+
+
 def test_a_point_among_decimal_commas_may_group_thousands(read):
     with pytest.warns(ShardstreamWarning, match=r"'count'.*'1\.500'"):
         assert read("price;count\n0,5;1.500\n1.25;7\n")[0] == {"price": 0.5, "count": "1.500"}

@@ -100,6 +100,12 @@ def test_exported_records_and_headers_are_unchanged(tmp_path):
     assert (tmp_path / "out/a/x.csv").read_text() == 'Title\n\nn;s\n1;"s1\n"\n4;"s4\n"'
 
 
+def test_a_column_of_text_stays_text_in_every_part(tmp_path):
+    (tmp_path / "a.csv").write_text("code\nA7\n12\nB9\n")
+    export(open_manifest(tmp_path / "a.csv"), np.array([1]), tmp_path / "out")
+    assert elements(open_manifest(tmp_path / "out")) == [{"code": "12"}]
+
+
 def test_whole_files_are_exported_under_their_names(tmp_path):
     corpus(tmp_path / "in", "txt")
     export(open_manifest(tmp_path / "in", format="files"), np.array([1, 2]), tmp_path / "out")

@@ -1,0 +1,3 @@
+from shardstream.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,28 @@
+"""`shardstream convert`: the same plain bytes, in files that can be entered anywhere."""
+
+import click
+
+from shardstream.cli import options
+from shardstream.cli.output import facts_of, print_facts
+from shardstream.indexer.copying import convert
+from shardstream.indexer.indexing import open_manifest
+
+
+@click.command("convert")
+@options.source
+@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
+@options.reading
+@options.as_json
+def command(source: tuple[str, ...], output: str, how: options.How, as_json: bool) -> None:
+    """Rewrite a corpus as seekable zstd.
+
+    Random access and resuming are then fast, and `zstd -d` still reads the files. DIR appears,
+    with its manifest, only when it is complete.
+
+    \b
+    Example:
+      shardstream convert 'c4/*.json.gz' -o c4-seekable/
+    """
+    folder = options.local_folder(output)
+    options.check_outside(folder, source)
+    print_facts(facts_of(convert(open_manifest(source, **how), folder)), as_json)

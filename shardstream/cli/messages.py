@@ -1,0 +1,48 @@
+"""Errors, warnings and logs, as plain lines on standard error."""
+
+import logging
+import re
+import warnings
+from contextlib import suppress
+
+import click
+
+from shardstream.cli.output import plain
+from shardstream.errors import ShardstreamWarning
+
+_FLAGS = ("format", "encoding", "on_bad", "by", "group", "stratify")
+_FORMAT_OPTIONS = (
+    *("decimal", "delimiter", "dtype", "length", "names", "null_values", "quoting", "raw"),
+    *("skip_blank", "skip_lines", "step", "max_depth", "max_record_bytes", "max_window_bytes"),
+)
+# The library's remedies name its keywords.
+_SPELLINGS = {
+    **{f"{name}=": f"--{name.replace('_', '-')}" for name in _FLAGS},
+    **{f"{name}=": f"--option {name}=VALUE" for name in _FORMAT_OPTIONS},
+    "storage_options": "--storage-option KEY=VALUE",
+    "shuffle=False": "--no-shuffle",
+    "one None": "NAME=rest",
+}
+_KEYWORD = re.compile(rf"(?<=[ (`])(?:{'|'.join(_SPELLINGS)})")
+
+
+def say(message: str) -> None:
+    """A message goes on in indented lines. Any other line end is part of a name, or of data."""
+    lines = [plain(line) for line in re.split(r"\n(?= )", message)]
+    if spellings := dict.fromkeys(_SPELLINGS[word] for word in _KEYWORD.findall(message)):
+        lines.append(f"  On the command line: {', '.join(spellings)}")
+    with suppress(OSError):  # The exit status still tells.
+        click.echo("\n".join(lines), err=True)
+
+
+def listen() -> None:
+    warnings.simplefilter("default", ShardstreamWarning)
+    warnings.filterwarnings("ignore", ".* defaults=", ShardstreamWarning)  # No batch is made here.
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+    logging.basicConfig(handlers=[_Handler()])
+    logging.getLogger("shardstream").setLevel(logging.INFO)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())

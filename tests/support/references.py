@@ -40,6 +40,8 @@ def _spells(cell, value):
         return str(value) == cell.strip(" ")
     if not isinstance(value, float):
         return cell == (value or "")
+    if value == 0:  # Its exponent may be past what Decimal holds.
+        return same(value, float(cell)) and Decimal(cell.lower().partition("e")[0]) == 0
     exact = Decimal(cell)
     near = not exact.is_finite() or abs(exact) < 1e-300 or math.isclose(exact, value, rel_tol=1e-15)
     whole = not cell.strip(" ").isdecimal() or exact == Decimal(value)

@@ -57,9 +57,10 @@ def index(
     folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
     read the files. The other arguments are those of `ss.open`.
 
-    >>> manifest = ss.index("corpus/")
-    >>> len(manifest), manifest.path
-    (1000, '/data/corpus/shardstream.manifest')
+    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
+    >>> manifest = ss.index("lines.txt", "lines.manifest")
+    >>> len(manifest), ss.open(manifest.path)[1]
+    (2, 'two')
     """
     if workers == "auto":
         workers = usable_cores()

@@ -86,7 +86,7 @@ class _Planner:
 
     def resolve(self, found: Spec, asked: Any, path: Path) -> Spec:
         """`asked` is None for a field as it is, names, a dtype, a Field, or a dict of those."""
-        names = isinstance(asked, list | tuple | set | frozenset)
+        names = isinstance(asked, list | tuple | set | frozenset) and not _is_spec(asked)
         if names or (isinstance(asked, str) and not path):
             listed = sorted(asked) if isinstance(asked, set | frozenset) else asked
             asked = dict.fromkeys(listed if names else [asked])
@@ -94,8 +94,10 @@ class _Planner:
             asked = dict.fromkeys(found)
         if isinstance(asked, Mapping):
             return self._branch(found, asked, path)
-        if isinstance(found, tuple):
+        if isinstance(found, tuple) and (asked is None or asked == found):
             return found
+        if isinstance(asked, tuple):
+            return asked
         return self._leaf(found if isinstance(found, Field) else Field(object), asked, path)
 
     def _branch(self, found: Spec, asked: Mapping[Any, Any], path: Path) -> Spec:
@@ -144,6 +146,11 @@ def _decoded(found: Spec, spec: Spec) -> Spec:
     if not (isinstance(found, dict) and isinstance(spec, dict)):
         return found
     return {name: found[name] for name in spec if name in found}
+
+
+def _is_spec(asked: Any) -> bool:
+    """Whether a sequence is another dataset's spec, and not names."""
+    return isinstance(asked, tuple) and any(isinstance(x, Field | dict | tuple) for x in asked)
 
 
 def _names(spec: Spec) -> list[str]:

@@ -51,14 +51,19 @@ def fit(block: Block, spec: Spec) -> Block:
         if states.any():
             raise Misfit(int(states.argmax()), "it has no value, and defaults= gives none")
         return _fit(values, spec)
-    assert isinstance(spec, dict)
+    if isinstance(spec, tuple):
+        rows = block.elements()
+        alike = [isinstance(row, tuple) and len(row) == len(spec) for row in rows]
+        _require(alike, rows, f"is not a tuple of {len(spec)}")
+        fields = {at: column([row[at] for row in rows], child) for at, child in enumerate(spec)}
+        return Struct(dict(fields), len(rows), tuple)
     block = as_struct(block, list(spec))
     return Struct({name: fit(block.fields[name], spec[name]) for name in spec}, len(block))
 
 
 def as_struct(block: Block, names: list[Any]) -> Struct:
     """The fields of dicts. One that they lack is absent."""
-    if isinstance(block, Struct):
+    if isinstance(block, Struct) and block.kind is dict:
         absent = Nullable(Objects([None] * len(block)), np.full(len(block), ABSENT, np.uint8))
         return Struct({name: block.fields.get(name, absent) for name in names}, len(block))
     dicts = block.elements()

@@ -172,7 +172,9 @@ class Reader:
         files, records = self.manifest.origins(positions)
         numbers, which = distinct(files)
         paths = column(list(map(self.manifest.file_path, numbers)), Field(str))
-        columns = block.fields if isinstance(block, Struct) else {"value": block}
+        columns = (
+            block.fields if isinstance(block, Struct) and block.kind is dict else {"value": block}
+        )
         columns = {**columns, "__file__": paths.take(which), "__record__": Dense(records, True)}
         return Struct({name: columns[name] for name in self.spec}, len(positions))
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardstream as ss
 from shardstream.blocks.columns import Dense, Lists, Objects
 from shardstream.blocks.spec import Field
 from shardstream.errors import ElementError, ShardstreamWarning, UnknownFieldError, UsageError
@@ -122,6 +123,16 @@ def test_bytes_can_be_read_as_text_if_they_are(tmp_path):
     assert reader.read([0]).elements() == [{"s": "é"}]
     with pytest.raises(ElementError, match=r"record 1.*not UTF-8"):
         reader.read([0, 1])
+
+
+def test_tuples_stay_whole(tmp_path):
+    pairs = ss.from_items([(1, "a"), (300, "b")]).write(tmp_path / "pairs")
+    manifest = open_manifest(tmp_path / "pairs")
+    assert [row["value"] for row in read_all(manifest, origin=True)] == list(pairs)
+    assert Reader(manifest).read([]).elements() == []
+    assert read_all(manifest, fields=pairs.spec) == list(pairs)
+    with pytest.raises(ElementError, match=r"record 1.*300 does not fit uint8"):
+        read_all(manifest, fields=(Field(np.dtype("u1")), Field(str)))
 
 
 def test_origin_and_narrowing(manifest, tmp_path):

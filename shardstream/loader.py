@@ -211,7 +211,7 @@ class Loader:
         start, usage = self._start, self._usage
         with usage.epoch():
             asked = perf_counter()
-            for element, place in schedule.run(self._runner, start):
+            for element, place in self._finished(schedule.run(self._runner, start)):
                 self._place = place
                 usage.handed_over(asked)
                 if self._place.epoch != start.epoch:
@@ -222,6 +222,10 @@ class Loader:
                 asked = perf_counter()
                 self._check_turn(turn)
         self._start = self._place = schedule.after(self._place)
+
+    def _finished(self, steps: Iterator[tuple[Any, Place]]) -> Iterator[tuple[Any, Place]]:
+        """Where a subclass converts batches. It may read ahead: these are not yet handed over."""
+        return steps
 
     def _check_turn(self, turn: int) -> None:
         if turn != self._turn:

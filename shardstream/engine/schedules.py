@@ -170,9 +170,13 @@ class Known(Schedule):
     @cached_property
     def _batched(self) -> bool:
         """Whether the elements that are dealt whole are batches."""
-        kinds = Batch, BucketBatch, Unbatch
-        last = next((s for s in reversed(walk(self.root)) if isinstance(s, kinds)), None)
-        return isinstance(last, Batch | BucketBatch)
+        return gives_batches(self.root)
+
+
+def gives_batches(root: Stage) -> bool:
+    kinds = Batch, BucketBatch, Unbatch
+    last = next((s for s in reversed(walk(root)) if isinstance(s, kinds)), None)
+    return isinstance(last, Batch | BucketBatch)
 
 
 def _rows(batch: Any) -> int:

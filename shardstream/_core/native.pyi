@@ -1,6 +1,6 @@
 # Arrays are C-contiguous. A span or an index that is out of bounds raises ValueError.
 
-from typing import Any, Self, TypeAlias, final
+from typing import Any, Self, TypeAlias, final, type_check_only
 
 import numpy as np
 from _typeshed import ReadableBuffer, WriteableBuffer
@@ -110,6 +110,7 @@ class Mapping:
     """A shared map of a file, as a buffer. It holds no descriptor, and ends with its last view."""
 
     def __new__(cls, fd: int, offset: int, length: int, writable: bool) -> Self: ...
+    @type_check_only
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __len__(self) -> int: ...
     def advise(self, advice: int, start: int, length: int, /) -> None:

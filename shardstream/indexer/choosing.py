@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -52,35 +51,44 @@ def choose(found: Found, asked: str | None, storage: Storage) -> tuple[str, list
     if asked == "files" or (asked and len(found.named) == len(found.files)):
         return asked, found.files, []
     kinds = _kinds(found.files, storage)
-    paths = defaultdict(list)
+    by_kind = defaultdict(list)
     for file in found.files:
-        paths[kinds[file.path]].append(file.path)
-    certain = [kind for kind in paths if not kind.startswith("?")]
-    if asked:
-        format = asked
-        wanted: Container[str] = paths
-        if asked in certain:
-            wanted = {asked, _LOOKS_LIKE_TEXT} if asked == "text" else {asked}
-    elif len(certain) > 1:
-        listed = "; ".join(f"{kind} ({some(paths[kind])})" for kind in certain)
-        raise UsageError(
-            f"The files are in several formats: {listed}. Choose with format={certain[0]!r} "
-            "(--format in a command), or with a pattern that matches one kind."
-        )
-    elif certain or _LOOKS_LIKE_TEXT in paths or _UNKNOWN not in paths:
-        format = certain[0] if certain else "text"
-        wanted = certain or [_LOOKS_LIKE_TEXT, _EMPTY]
+        by_kind[kinds[file.path]].append(file)
+    format = asked or _only_format(by_kind)
+    if format in by_kind:
+        wanted = {format, _LOOKS_LIKE_TEXT} if asked == "text" else {format}
     else:
-        raise UsageError(
-            f"The format of {paths[_UNKNOWN][0]} cannot be told from its name or its content. "
-            f"Give format= (--format in a command): one of {', '.join(formats.NAMES)}."
-        )
-    others = {path for kind in paths if kind not in wanted for path in paths[kind]} - found.named
+        wanted = set(by_kind) if asked else {_LOOKS_LIKE_TEXT, _EMPTY}
+    others = {path for path, kind in kinds.items() if kind not in wanted} - found.named
     if others:
         # One of a numbered series belongs to it, even if it is empty or its start is damaged.
-        series = {_series(file.path) for file in found.files if file.path not in others}
+        series = {_series(path) for path in kinds if path not in others}
         others = {path for path in others if _series(path) not in series}
-    return format, [file for file in found.files if file.path not in others], sorted(others)
+    files = [file for file in found.files if file.path not in others]
+    loose = [file for file in by_kind[_LOOKS_LIKE_TEXT] if file.path in others]
+    if not asked and sum(file.size for file in loose) > sum(file.size for file in files):
+        raise _mixed({format: files, "larger files of text with no known extension": loose})
+    return format, files, sorted(others)
+
+
+def _only_format(by_kind: dict[str, list[File]]) -> str:
+    certain = {kind: files for kind, files in by_kind.items() if kind in formats.NAMES}
+    if len(certain) > 1:
+        raise _mixed(certain)
+    if not certain and _UNKNOWN in by_kind and _LOOKS_LIKE_TEXT not in by_kind:
+        raise UsageError(
+            f"The format of {by_kind[_UNKNOWN][0].path} cannot be told from its name or its "
+            f"content. Give format= (--format in a command): one of {', '.join(formats.NAMES)}."
+        )
+    return next(iter(certain), "text")
+
+
+def _mixed(by_kind: dict[str, list[File]]) -> UsageError:
+    kinds = [f"{kind} ({some([file.path for file in files])})" for kind, files in by_kind.items()]
+    return UsageError(
+        f"The files are of several kinds: {'; '.join(kinds)}. Choose with format= (--format in a "
+        "command), or with a pattern that matches one kind."
+    )
 
 
 def _series(path: str) -> str:

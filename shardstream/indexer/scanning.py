@@ -40,6 +40,7 @@ _HEAD_BYTES = 1 << 20
 _REASONS = 5
 _LONGEST_RECORD = 2 << 30  # An offset in a shard has 32 bits.
 _FRAMING = 16
+_SURELY_AFFORDABLE = 256 << 20
 _NO_OFFSETS = np.empty(0, "<u4")
 
 
@@ -185,6 +186,8 @@ class Scanner:
             else:
                 span = max(min(2 * span, limit + _FRAMING + 1), SHARD_BYTES + 1)
             reached = plain.stored_stop(piece.stop) if isinstance(plain, Forward) else piece.stop
+            if isinstance(plain, Forward):
+                _check_growth(piece, reached)
             self.tick(reached - done)
             done = reached
             if final or stop == end:
@@ -263,6 +266,16 @@ class Scanner:
                 done = reached
             file.seek(0)
         return file, size
+
+
+def _check_growth(piece: Piece, stored_bytes: int) -> None:
+    """Kilobytes of an archive can hold more records than there is memory to list."""
+    needed = 4 * piece.records + 128 * len(piece.skipped)
+    if needed > max(_SURELY_AFFORDABLE, 64 * stored_bytes):
+        raise BadFileError(
+            f"its first {stored_bytes:,} bytes expand to {piece.records:,} records, as those of a "
+            "decompression bomb do. If they are meant to, decompress it and open the result."
+        )
 
 
 def _shard(plain: Stored | Forward, section: Section, checksum: int) -> Shard:

@@ -169,7 +169,7 @@ def _dtype(asked: Any, path: Path) -> "np.dtype[Any] | type":
 def _filled(block: Block, spec: Spec, default: Block) -> Block:
     values, states = without_nulls(block)
     present = states == 0
-    with among(np.flatnonzero(present)):
+    with among(present):
         values = fit(values, spec)
     places = np.where(present, np.cumsum(present) - 1, len(values))
     return join([values, _native_as(values, default)]).take(places)

@@ -14,7 +14,6 @@ from shardstream.blocks.columns import (
     Array,
     Block,
     Dense,
-    Indices,
     Lists,
     Nullable,
     Objects,
@@ -44,7 +43,7 @@ def fit(block: Block, spec: Spec) -> Block:
     if isinstance(spec, Field):
         values, states = without_nulls(block)
         if spec.nullable:
-            with among(np.flatnonzero(states == 0)):
+            with among(states == 0):
                 return with_nulls(_fit(values, spec), states, spec)
         if spec.dtype is object:
             return _fit(block, spec)
@@ -96,12 +95,12 @@ def with_nulls(values: Block, states: Array, field: Field) -> Block:
 
 
 @contextmanager
-def among(owners: Indices) -> Iterator[None]:
-    """For work on a block whose element i belongs to element `owners[i]` of the caller's."""
+def among(counts: Array) -> Iterator[None]:
+    """For work on a block to which element i of the caller's has given `counts[i]` elements."""
     try:
         yield
     except Misfit as misfit:
-        misfit.index = int(owners[misfit.index])
+        misfit.index = int(counts.cumsum().searchsorted(misfit.index, "right"))
         raise
 
 
@@ -123,7 +122,7 @@ def _fit(block: Block, field: Field) -> Block:
     lists, size = _as_lists(block), field.shape[0]
     if size is not None:
         _require(lists.lengths == size, lists, f"does not have {size} values")
-    with among(np.repeat(np.arange(len(lists)), lists.lengths)):
+    with among(lists.lengths):
         items = _fit(lists.items, replace(field, shape=field.shape[1:]))
     if size is None or not isinstance(items, Dense):
         return Lists(items, lists.offsets)
@@ -170,6 +169,10 @@ def _cast(array: Array, dtype: "np.dtype[Any]") -> tuple[Array, Array]:
     """The values as `dtype`, and which of them are still themselves."""
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
+        if array.dtype.kind in "iu" and dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            if limits.min <= int(array.min(initial=0)) <= int(array.max(initial=0)) <= limits.max:
+                return cast, np.ones(1, bool)
         if array.dtype.kind == "f" and dtype.kind in "fc":
             return cast, np.isfinite(cast) == np.isfinite(array)
         # Either test alone misses something: a wrap that wraps back, or a rounding on comparing.

@@ -199,16 +199,18 @@ def test_huge_records_and_bombs_are_refused_in_2_gb(tmp_path):
         file.truncate(5 << 30)
     write(tmp_path / "bomb.txt.gz", gzip.compress(b"a" * (1 << 24)) * 640)
     write(tmp_path / "bomb.jsonl.zst", zstandard.compress(b'"' + b"a" * (1 << 24)) * 640)
+    write(tmp_path / "lines.txt.zst", zstandard.compress(b"\n" * (1 << 24)) * 640)
     window = zstandard.ZstdCompressionParameters(window_log=31)
     long = zstandard.ZstdCompressor(compression_params=window).compressobj()
     write(tmp_path / "long.txt.zst", long.compress(b"a\n") + long.flush())
     script = """
         resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
-        for name in ("line.txt", "bomb.txt.gz", "bomb.jsonl.zst", "long.txt.zst"):
+        for name in ("line.txt", "bomb.txt.gz", "bomb.jsonl.zst", "lines.txt.zst", "long.txt.zst"):
             outcome(lambda: index(name, workers=2))
     """
-    *records, window = output(tmp_path, script)
+    *records, lines, window = output(tmp_path, script)
     assert ["max_record_bytes=" in line for line in records] == [True] * 3
+    assert "decompression bomb" in lines
     assert "not enough memory" in window
 
 

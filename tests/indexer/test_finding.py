@@ -46,7 +46,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 
 
 def test_what_is_not_data_is_passed_over_and_named(tmp_path, caplog):
-    write_jsonl(tmp_path / "a.jsonl", [1])
+    write_jsonl(tmp_path / "a.jsonl", [1234567])
     others = [
         ".git",
         "LICENSE.txt",
@@ -62,7 +62,7 @@ def test_what_is_not_data_is_passed_over_and_named(tmp_path, caplog):
         caplog.clear()
         with caplog.at_level("INFO", "shardstream"):
             manifest = index(tmp_path)
-        assert read_all(manifest) == [1]
+        assert read_all(manifest) == [1234567]
         assert manifest.passed_over == [str(tmp_path / name) for name in others]
         assert all(name in caplog.text for name in others)
     assert read_all(open_manifest(tmp_path / "README.md")) == ["words"]
@@ -76,6 +76,13 @@ def test_mixed_formats_are_refused_until_one_is_chosen(corpus):
     assert len(open_manifest(corpus, format="text")) == 4
     assert read_all(open_manifest(corpus / "c.jsonl", format="text")) == ["1"]
     assert len(open_manifest(corpus, format="files")) == 5
+
+
+def test_a_small_file_of_a_known_format_does_not_pass_for_the_corpus(tmp_path):
+    write_lines(tmp_path / "train.en", ["the corpus itself"])
+    write_lines(tmp_path / "vocab.txt", ["the"])
+    with pytest.raises(UsageError, match=r"vocab\.txt.*train\.en.*format="):
+        open_manifest(tmp_path)
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, zlib.compress])

@@ -12,8 +12,9 @@ from shardstream.errors import ShardstreamWarning
 
 _FLAGS = ("format", "encoding", "on_bad", "by", "group", "stratify")
 _FORMAT_OPTIONS = (
-    *("decimal", "delimiter", "dtype", "length", "names", "null_values", "quoting", "raw"),
-    *("skip_blank", "skip_lines", "step", "max_depth", "max_record_bytes", "max_window_bytes"),
+    *("as_text", "decimal", "delimiter", "names", "null_values", "quoting", "skip_lines"),
+    *("dtype", "length", "step", "raw", "skip_blank"),
+    *("max_depth", "max_record_bytes", "max_window_bytes"),
 )
 # The library's remedies name its keywords.
 _SPELLINGS = {

@@ -23,7 +23,7 @@ Command: TypeAlias = Callable[..., None]
 How: TypeAlias = dict[str, Any]
 """How files are read: the keywords that `ss.open` and `ss.index` share."""
 
-_WORDS = {"true": True, "false": False}
+_WORDS = {"true": True, "false": False, r"\t": "\t"}
 _NOT_OF_FORMATS = {"source", "output", "workers", "executor"}
 
 
@@ -33,11 +33,15 @@ def _pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[
         key, equals, value = text.partition("=")
         if not (key and equals):  # It is not shown, as it may be a secret.
             raise click.BadParameter("Give KEY=VALUE.")
-        try:
-            pairs[key.replace("-", "_")] = json.loads(value)
-        except ValueError:
-            pairs[key.replace("-", "_")] = _WORDS.get(value.lower(), value)
+        pairs[key.replace("-", "_")] = _value(value)
     return pairs
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return _WORDS.get(text.lower(), text)
 
 
 def _workers(text: str) -> int | str:
@@ -77,7 +81,7 @@ def reading(command: Command) -> Command:
         multiple=True,
         callback=_pairs,
         metavar="KEY=VALUE",
-        help="An option of the format, such as dtype=uint16. VALUE is JSON or plain text.",
+        help="An option of the format, as plain text or JSON: dtype=uint16, 'null_values=[\"NA\"]'.",
     )
     @click.option(
         "--storage-option",

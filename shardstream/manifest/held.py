@@ -38,6 +38,7 @@ class Holder:
         self._held: dict[int, Held] = {}
         self._bytes = 0
         self._cold: dict[int, tuple[_core.Mapping, int]] = {}
+        """Those not yet prefetched, each with the number of reads that it waits for."""
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
 
     def hold(self, numbers: list[int], bulk: bool) -> list[Held]:
@@ -49,11 +50,11 @@ class Holder:
         shards = [shard or self._map(n, numbers) for shard, n in zip(held, numbers, strict=True)]
         for number in self._cold.keys() & numbers if self._cold else ():
             if cold := self._cold.pop(number, None):
-                mapping, touches = cold
-                if bulk or touches + 1 == _TOUCHES:
+                mapping, patience = cold
+                if bulk or patience <= 1:
                     prefetch(mapping)
                 else:
-                    self._cold[number] = mapping, touches + 1
+                    self._cold[number] = mapping, patience - 1
         return shards
 
     def release(self, sources: Iterable[Source]) -> None:
@@ -83,7 +84,7 @@ class Holder:
             if len(mapping) <= 16 * SHARD_BYTES:
                 # Left to guess, the kernel reads hundreds of kilobytes around each record.
                 mapping.advise(mmap.MADV_RANDOM, 0, len(mapping))
-                self._cold[number] = mapping, 0
+                self._cold[number] = mapping, min(shard.records, _TOUCHES)
         self._make_room()
         self._held[number] = held
         self._bytes += len(held.data)

@@ -51,6 +51,19 @@ def test_mappings_are_bounded_hold_no_descriptor_and_end_with_the_reader(tmp_pat
     assert mappings(tmp_path) == 0
 
 
+def test_a_shard_is_prefetched_once_and_only_when_the_rest_is_likely_wanted(tmp_path, monkeypatch):
+    prefetched = []
+    monkeypatch.setattr("shardstream.manifest.held.prefetch", prefetched.append)
+    write_corpus(tmp_path, count=20)
+    reader, counts = Reader(open_manifest(tmp_path)), []
+    for positions in ([0, 20], [1], [2], [3], range(20, 60), range(60)):
+        reader.read(positions)
+        counts.append(len(prefetched))
+    assert counts == [0, 0, 1, 1, 3, 3]
+    Reader(open_manifest(tmp_path, format="files")).read([0])
+    assert len(prefetched) == 4
+
+
 def replace(path, data):
     rewrite(path.with_name("00000" + "".join(path.suffixes)), data)
     path.with_name("00000" + "".join(path.suffixes)).rename(path)

@@ -4,12 +4,13 @@ import pickle
 import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from itertools import chain
+from itertools import chain, islice
 from threading import Thread
 
 import numpy as np
 import pytest
 
+import shardstream as ss
 from shardstream.errors import (
     MissingFileError,
     StaleManifestError,
@@ -79,6 +80,24 @@ def test_a_remote_corpus_is_the_local_one(site, trouble):
     assert moved.fetched == 0
     assert verify(manifest).differences == []
     assert bool(site.faults) == bool(trouble)
+
+
+def test_a_shuffled_split_resumes_on_workers_as_it_does_locally(site):
+    write_corpus(site.folder, files=8, suffix=".txt.zst")
+    site.failing = site.cutting = 0.05
+    local, distant = (
+        ss.open(source, **options).train_test_split(0.2)[0].shuffle(seed=1).batch(32)
+        for source, options in [
+            (site.folder, {}),
+            (site.url, {"storage_options": site.storage_options}),
+        ]
+    )
+    with ss.Loader(local, workers=0) as loader:
+        expected = list(islice(loader, 5))
+        state = loader.state_dict()
+    with ss.Loader(distant, workers=2) as loader:
+        loader.load_state_dict(state)
+        assert expected + list(loader) == list(local)
 
 
 def test_tables_are_read_remotely(site):

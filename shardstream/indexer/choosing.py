@@ -17,6 +17,7 @@ from shardstream.storage.stored import Stored
 
 _HEAD = 4096
 _LOOKS_LIKE_TEXT, _EMPTY, _UNKNOWN = "?text", "?empty", "?"
+_TEXTUAL = ("text", "jsonl", "csv", _LOOKS_LIKE_TEXT)
 
 
 def compression_of(stored: Stored, format: str | None) -> str | None:
@@ -57,8 +58,9 @@ def choose(found: Found, asked: str | None, storage: Storage) -> tuple[str, list
     format = asked or _only_format(by_kind)
     if format in by_kind:
         wanted = {format, _LOOKS_LIKE_TEXT} if asked == "text" else {format}
-    else:
-        wanted = set(by_kind) if asked else {_LOOKS_LIKE_TEXT, _EMPTY}
+    else:  # No file is known to be of it, so those of its sort are taken: text, or not text.
+        alike = {kind for kind in by_kind if (kind in _TEXTUAL) == (format in _TEXTUAL)} - {_EMPTY}
+        wanted = (alike or set(by_kind)) | {_EMPTY}
     others = {path for path, kind in kinds.items() if kind not in wanted} - found.named
     if others:
         # One of a numbered series belongs to it, even if it is empty or its start is damaged.

@@ -85,6 +85,14 @@ def test_a_small_file_of_a_known_format_does_not_pass_for_the_corpus(tmp_path):
         open_manifest(tmp_path)
 
 
+def test_tokens_are_not_read_from_the_tables_beside_them(tmp_path):
+    write(tmp_path / "part.npy", bytes([1, 0, 2, 0]))
+    write_lines(tmp_path / "part.csv.gz", ["start,end", "0,2"])
+    manifest = open_manifest(tmp_path, format="bin", dtype="<u2", length=2)
+    assert np.array_equal(read_all(manifest), [[1, 2]])
+    assert manifest.passed_over == [str(tmp_path / "part.csv.gz")]
+
+
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, zlib.compress])
 @pytest.mark.parametrize("name", ["train-00000-of-00001", "misnamed.txt"])
 @pytest.mark.parametrize("size", [376, 35_615, 40_056, 559_903])

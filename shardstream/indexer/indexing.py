@@ -282,7 +282,8 @@ class _Indexer:
             return Manifest(target, self._storage)
 
     def _report(self, manifest: Manifest) -> Manifest:
-        companions = [path for path in self._found.companions if name_of(path) != MANIFEST_NAME]
+        ours = (MANIFEST_NAME, ".shardstream-")
+        companions = [path for path in self._found.companions if not name_of(path).startswith(ours)]
         manifest.passed_over = sorted(companions + self._others)
         if companions:
             log.info("Passed over, as hidden or not data: %s.", some(companions))

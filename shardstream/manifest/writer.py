@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -42,7 +42,8 @@ def write_manifest(
             from tempfile import TemporaryDirectory
 
             local_path = os.path.join(stack.enter_context(TemporaryDirectory()), "manifest")
-        os.makedirs(os.path.dirname(local_path), exist_ok=True)
+        with suppress(FileExistsError):
+            os.makedirs(os.path.dirname(local_path))
         draft = stack.enter_context(Draft(local_path))
         tables = _Tables(draft.file, settings, folder)
         for indexed in files:

@@ -67,6 +67,8 @@ class Storage:
     """Every store that a corpus may be in. It holds the user's credentials, in memory only."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(options, Mapping | None):  # The message must not show a secret.
+            raise UsageError(f"storage_options must be a dict, not a {type(options).__name__}.")
         self._options = dict(options or {})
         self._remote: Store | None = None
 

@@ -4,7 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from shardstream.errors import BadRecordError, ShardstreamWarning, StaleManifestError, UsageError
+from shardstream.errors import (
+    BadRecordError,
+    ShardstreamWarning,
+    StaleManifestError,
+    StorageError,
+    UsageError,
+)
 from shardstream.indexer.indexing import index, open_manifest
 from tests.support.corpora import (
     flipped,
@@ -126,6 +132,8 @@ def test_only_a_manifest_is_overwritten(tmp_path):
         with pytest.raises(UsageError, match="will not be overwritten"):
             index(source, tmp_path / "00001.txt")
     assert (tmp_path / "00001.txt").read_bytes() == before
+    with pytest.raises(StorageError, match="Not a directory"):
+        index(tmp_path, tmp_path / "00001.txt" / "index")
     for _ in range(2):
         assert index(tmp_path, tmp_path / "index").file_count == 3
 
@@ -151,6 +159,8 @@ def test_a_damaged_manifest_of_named_files_is_made_again(tmp_path, caplog, updat
         ({"encoding": "latin-1", "format": "npy"}, "encoding="),
         ({"format": "xml"}, "xml"),
         ({"colour": 1}, "colour"),
+        ({"max_record_bytes": "1GB"}, "max_record_bytes"),
+        ({"storage_options": "x"}, "storage_options"),
         ({"workers": -1}, "workers"),
         ({"max_window_bytes": 0}, "max_window_bytes"),
     ],

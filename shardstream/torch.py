@@ -17,9 +17,9 @@ import torch
 
 import shardstream as ss
 from shardstream.blocks.values import Kind, kind_of, kinds_of
+from shardstream.engine.ranks import per_rank_batch
 from shardstream.engine.schedules import Place
 from shardstream.engine.states import read_state, state_of
-from shardstream.errors import UsageError
 
 __all__ = ["Loader", "Ragged"]
 
@@ -43,40 +43,49 @@ class Loader(ss.Loader):
     def __init__(self, ds: ss.Dataset, *, device: Any = None, **options: Any) -> None:
         super().__init__(ds, **options)
         self._device = None if device is None else torch.device(device)
-        self._lightning = _Lightning()
+        self._resumed = self._read_ahead = False
+        self._before: Place | None = None
+        """The place before the latest batch, until an iteration is exhausted."""
 
     def __iter__(self) -> Iterator[Any]:
-        self._lightning.taken, self._lightning.waiting = 0, None
-        return self._batches()
+        # Lightning calls iter() just to see that it can, so nothing moves until the first next().
+        batches = super().__iter__()
+        before = self._place
+        with _known_to_accelerate() as progress:
+            for batch in batches:
+                progress.end_of_dataloader = self._place.epoch != before.epoch
+                self._before, before = before, self._place
+                yield batch
+        self._before = None
+
+    @property
+    def sampler(self) -> Any:
+        """Has `set_epoch`, for Lightning and for loops written for a DistributedSampler."""
+        return SimpleNamespace(set_epoch=self._announce_epoch)
 
     @property
     def batch_sampler(self) -> Any:
-        """Only for Lightning, which announces each epoch to its `sampler.set_epoch`."""
-        return SimpleNamespace(sampler=SimpleNamespace(set_epoch=self._follow_lightning))
+        """Has `batch_size`. Lightning expects this of any loader with a `sampler`."""
+        batch = per_rank_batch(self._root)
+        return SimpleNamespace(batch_size=batch.size if batch else 1)
 
     def state_dict(self) -> dict[str, Any]:
         """As for `ss.Loader`. A batch that is only staged or read ahead does not count."""
-        state, lightning = super().state_dict(), self._lightning
-        if lightning.reads_ahead and lightning.waiting is not None:
-            return state_of(lightning.waiting, read_state(state)[1])
-        return state
+        _, identity = read_state(super().state_dict())
+        return state_of(self._trained, identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As for `ss.Loader`."""
         super().load_state_dict(state)
-        self._lightning = _Lightning(resumed=True)
+        self._resumed = True
 
-    def _batches(self) -> Iterator[Any]:
-        # Lightning calls iter() before it says which epoch it wants, so only now does one begin.
-        batches, lightning = super().__iter__(), self._lightning
-        before = self._place
-        with _known_to_accelerate() as progress:
-            for batch in batches:
-                lightning.taken, lightning.waiting = lightning.taken + 1, before
-                progress.end_of_dataloader = self._place.epoch != before.epoch
-                before = self._place
-                yield batch
-        lightning.waiting = None
+    @property
+    def _trained(self) -> Place:
+        return self._before if self._read_ahead and self._before else self._place
+
+    def _move(self, place: Place) -> None:
+        super()._move(place)
+        self._before = None
 
     def _finished(self, steps: Steps) -> Steps:
         steps = ((_each_array(_tensor, batch), place) for batch, place in steps)
@@ -87,25 +96,29 @@ class Loader(ss.Loader):
         move = methodcaller("to", self._device)
         return ((_each_tensor(move, batch), place) for batch, place in steps)
 
-    def _follow_lightning(self, epoch: int) -> None:
-        lightning = self._lightning
+    def _announce_epoch(self, epoch: int) -> None:
         self._restarts = 0  # Lightning leaves epochs early on purpose, as with limit_val_batches.
-        if lightning.reads_ahead is None:
-            lightning.reads_ahead = lightning.taken == 1
-        if not lightning.resumed:
+        # A number is too little for an exact resume, so find the loop that passed it.
+        caller = sys._getframe(1).f_back
+        loop = caller and caller.f_locals.get("self")
+        if hasattr(loop, "_load_combined_loader_states"):
+            self._follow_fit_loop(loop, epoch)
+        else:
             self.set_epoch(epoch)
-        # After a resume the state leads: Lightning counts an epoch cut by max_steps as finished.
-        elif lightning.taken > lightning.reads_ahead and self._place != self._start:
-            self.set_epoch(self.epoch + 1)
 
-    def _check_turn(self, turn: int) -> None:
-        if turn != self._turn and self._lightning.reads_ahead:
-            raise UsageError(
-                "The length is unknown, so Lightning read a batch before it chose the epoch, and "
-                "from the wrong one. Use counted(), give the Trainer max_steps=, or call "
-                "loader.set_epoch(n) with the epoch to be trained before fit."
-            )
-        super()._check_turn(turn)
+    def _follow_fit_loop(self, loop: Any, epoch: int) -> None:
+        """Called as Lightning begins a training epoch, which may be after it has begun to read."""
+        turn, fetcher = self._turn, loop._data_fetcher
+        self._read_ahead = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+        # It forgets this if the model has asked for `estimated_stepping_batches`.
+        loop._load_combined_loader_states()
+        if not self._resumed:
+            self.set_epoch(epoch)
+        # After a resume the state leads, since it counts an epoch cut by max_steps as finished.
+        elif loop.epoch_loop.batch_progress.is_last_batch and self._trained.done:
+            self.set_epoch(self._trained.epoch + 1)
+        if self._turn != turn:
+            iter(fetcher)
 
 
 class Ragged(ss.Ragged):
@@ -131,18 +144,6 @@ class Ragged(ss.Ragged):
         positions = ss.Ragged(np.arange(len(self.values)), offsets.numpy(force=True))
         rows = positions[index.numpy(force=True) if torch.is_tensor(index) else index]
         return Ragged(self.values[rows.values], offsets.new_tensor(rows.offsets))
-
-
-class _Lightning:
-    """What Lightning has done with a loader. It reads one without a length a batch ahead."""
-
-    def __init__(self, resumed: bool = False) -> None:
-        self.resumed = resumed
-        self.reads_ahead: bool | None = None
-        """Whether it had already taken a batch when it announced its first epoch."""
-        self.taken = 0
-        self.waiting: Place | None = None
-        """The place before the batch that it took last, while an iteration is open."""
 
 
 class _Progress:
@@ -201,7 +202,7 @@ def _tensor(array: Any) -> Any:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.dtype.isbuiltin == 2:  # Such as bfloat16, which NumPy has from another package.
         return torch.from_numpy(array.view(f"u{array.itemsize}")).view(dtype)
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.view(array.dtype.str))  # torch knows only one name for uint64.
 
 
 def _each_tensor(change: Callable[[Any], Any], batch: Any) -> Any:

@@ -39,6 +39,12 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
 
+class Scheduled(Model):
+    def configure_optimizers(self):
+        self.expected = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 def trainer(folder=None, save=None, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint
     return lightning.Trainer(
@@ -52,9 +58,8 @@ def trainer(folder=None, save=None, **options):
     )
 
 
-def fit(ds, folder=None, save=None, resume=None, epoch=0, **options):
-    model, loader = Model(), Loader(ds, workers=0)
-    loader.set_epoch(epoch)
+def fit(ds, folder=None, save=None, resume=None, kind=Model, **options):
+    model, loader = kind(), Loader(ds, workers=0)
     path = None if resume is None else Path(folder, f"step={resume}.ckpt")
     validation = Loader(examples(10).batch(2), workers=0)
     trainer(folder, save, **options).fit(model, loader, validation, ckpt_path=path)
@@ -74,11 +79,6 @@ def test_two_epochs(ds):
 
 
 def test_the_steps_are_known_beforehand():
-    class Scheduled(Model):
-        def configure_optimizers(self):
-            self.expected = self.trainer.estimated_stepping_batches
-            return super().configure_optimizers()
-
     model, run = Scheduled(), trainer(max_epochs=2, accumulate_grad_batches=3)
     run.fit(model, Loader(KNOWN))
     assert model.expected == run.global_step == 4
@@ -96,10 +96,11 @@ EACH_VALIDATION = {"save_on_train_epoch_end": False}
     [
         (EACH_STEP, {}, [1, 3, 4, 6]),
         (EACH_STEP, {"limit_val_batches": 0}, [2, 4]),
+        (EACH_EPOCH, {}, [4, 8]),
         (EACH_VALIDATION, {}, [4]),
         (EACH_VALIDATION, {"val_check_interval": 2}, [2, 4, 6]),
     ],
-    ids=["step", "step, no validation", "validation", "mid-epoch validation"],
+    ids=["step", "step, no validation", "epoch", "validation", "mid-epoch validation"],
 )
 def test_resume(tmp_path, ds, until, save, options, steps):
     whole = fit(ds, tmp_path, save, **until, **options).steps
@@ -107,20 +108,11 @@ def test_resume(tmp_path, ds, until, save, options, steps):
         assert fit(ds, tmp_path, resume=step, **until, **options).steps == whole[step:], step
 
 
-@pytest.mark.parametrize(
-    ("ds", "until"),
-    [(KNOWN, {"max_epochs": 3}), (KNOWN, {"max_steps": 12}), (UNKNOWN, {"max_steps": 12})],
-)
-def test_resume_from_an_epochs_end(tmp_path, ds, until):
-    whole = fit(ds, tmp_path, EACH_EPOCH, **until).steps
-    assert fit(ds, tmp_path, resume=4, **until).steps == whole[4:]
-
-
-def test_a_batch_read_from_the_wrong_epoch_is_refused_and_the_remedy_works(tmp_path):
-    whole = fit(UNKNOWN, tmp_path, EACH_EPOCH, max_epochs=2).steps
-    with pytest.raises(ss.UsageError, match="read a batch before it chose the epoch"):
-        fit(UNKNOWN, tmp_path, resume=4, max_epochs=2)
-    assert fit(UNKNOWN, tmp_path, resume=4, epoch=1, max_epochs=2).steps == whole[4:]
+@both
+@pytest.mark.parametrize(("save", "step"), [(EACH_STEP, 3), (EACH_STEP, 6), (EACH_EPOCH, 4)])
+def test_resume_of_a_model_that_asks_for_the_number_of_steps(tmp_path, ds, save, step):
+    whole = fit(ds, tmp_path, save, kind=Scheduled, max_epochs=3).steps
+    assert fit(ds, tmp_path, resume=step, kind=Scheduled, max_epochs=3).steps == whole[step:]
 
 
 @both
@@ -136,7 +128,8 @@ def test_short_epochs_each_have_a_new_order(tmp_path, ds):
     options = {"max_epochs": 3, "limit_train_batches": 3}
     whole = fit(ds, tmp_path, EACH_STEP, **options).steps
     assert ids(whole) == planned(ds, 3, steps=3)
-    assert fit(ds, tmp_path, resume=2, **options).steps == whole[2:]
+    for step in 2, 3:
+        assert fit(ds, tmp_path, resume=step, **options).steps == whole[step:]
 
 
 def test_a_limited_validation_reads_the_same_batches_and_does_not_warn():

@@ -35,6 +35,13 @@ def test_the_batches_are_the_plain_loaders(workers):
     assert [field.dtype for field in batches[0].values()] == [torch.int64, *[torch.float32] * 2]
 
 
+def test_a_loop_written_for_a_distributed_sampler():
+    ds = examples(6).shuffle().batch(3)
+    loader = pickle.loads(pickle.dumps(Loader(ds)))
+    loader.sampler.set_epoch(2)
+    assert [batch["ids"].tolist() for batch in loader] == planned(ds, 3)[4:]
+
+
 @pytest.mark.parametrize("dtype", list("?bBhHiIlLqQefdFD"))
 def test_a_tensor_shares_its_arrays_memory(dtype):
     array = np.arange(12).reshape(3, 4).astype(dtype)

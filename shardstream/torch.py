@@ -108,15 +108,17 @@ class Loader(ss.Loader):
 
     def _follow_fit_loop(self, loop: Any, epoch: int) -> None:
         """Called as Lightning begins a training epoch, which may be after it has begun to read."""
-        turn, fetcher = self._turn, loop._data_fetcher
+        turn, fetcher, progress = self._turn, loop._data_fetcher, loop.epoch_loop.batch_progress
         self._read_ahead = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
         # It forgets this if the model has asked for `estimated_stepping_batches`.
         loop._load_combined_loader_states()
         if not self._resumed:
             self.set_epoch(epoch)
         # After a resume the state leads, since it counts an epoch cut by max_steps as finished.
-        elif loop.epoch_loop.batch_progress.is_last_batch and self._trained.done:
+        elif progress.is_last_batch and self._trained.done:
             self.set_epoch(self._trained.epoch + 1)
+        if loop.restarting and progress.is_last_batch and not loop.restarted_mid_epoch:
+            progress.reset_on_run()  # With the last epoch's count, it would end this after a batch.
         if self._turn != turn:
             iter(fetcher)
 

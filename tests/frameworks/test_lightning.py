@@ -97,10 +97,18 @@ EACH_VALIDATION = {"save_on_train_epoch_end": False}
         (EACH_STEP, {}, [1, 3, 4, 6]),
         (EACH_STEP, {"limit_val_batches": 0}, [2, 4]),
         (EACH_EPOCH, {}, [4, 8]),
+        (EACH_EPOCH, {"limit_val_batches": 0}, [4]),
         (EACH_VALIDATION, {}, [4]),
         (EACH_VALIDATION, {"val_check_interval": 2}, [2, 4, 6]),
     ],
-    ids=["step", "step, no validation", "epoch", "validation", "mid-epoch validation"],
+    ids=[
+        "step",
+        "step, no validation",
+        "epoch",
+        "epoch, no validation",
+        "validation",
+        "mid-epoch validation",
+    ],
 )
 def test_resume(tmp_path, ds, until, save, options, steps):
     whole = fit(ds, tmp_path, save, **until, **options).steps

@@ -34,6 +34,7 @@ def _commands() -> None:
 
 def main() -> int:
     messages.listen()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))  # Cleans up.
     try:
         return _run()
     except KeyboardInterrupt:

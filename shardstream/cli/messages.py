@@ -22,7 +22,7 @@ _SPELLINGS = {
     **{f"{name}=": f"--option {name}=VALUE" for name in _FORMAT_OPTIONS},
     "storage_options": "--storage-option KEY=VALUE",
     "shuffle=False": "--no-shuffle",
-    "one None": "NAME=rest",
+    "None for the rest": "NAME=rest",
 }
 _KEYWORD = re.compile(rf"(?<=[ (`])(?:{'|'.join(_SPELLINGS)})")
 
@@ -30,8 +30,9 @@ _KEYWORD = re.compile(rf"(?<=[ (`])(?:{'|'.join(_SPELLINGS)})")
 def say(message: str) -> None:
     """A message goes on in indented lines. Any other line end is part of a name, or of data."""
     lines = [plain(line) for line in re.split(r"\n(?= )", message)]
-    if spellings := dict.fromkeys(_SPELLINGS[word] for word in _KEYWORD.findall(message)):
-        lines.append(f"  On the command line: {', '.join(spellings)}")
+    if words := [word for word in _KEYWORD.findall(message) if _SPELLINGS[word] not in message]:
+        spellings = dict.fromkeys(f"{word} is {_SPELLINGS[word]}" for word in words)
+        lines.append(f"  On the command line, {'; '.join(spellings)}.")
     with suppress(OSError):  # The exit status still tells.
         click.echo("\n".join(lines), err=True)
 

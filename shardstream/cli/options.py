@@ -81,7 +81,7 @@ def reading(command: Command) -> Command:
         multiple=True,
         callback=_pairs,
         metavar="KEY=VALUE",
-        help="An option of the format, as plain text or JSON: dtype=uint16, 'null_values=[\"NA\"]'.",
+        help="A format's option, as text or JSON: dtype=uint16, 'null_values=[\"NA\"]'.",
     )
     @click.option(
         "--storage-option",

@@ -21,7 +21,7 @@ from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME
 from shardstream.order.selections import Listed, Selection, Span, listed
 from shardstream.stages.ordering import Part
-from shardstream.storage.writing import writing
+from shardstream.storage.writing import locked, writing
 
 
 def path_of(folder: Path, name: str) -> Path:
@@ -38,13 +38,21 @@ def check_places(corpus: Manifest, folder: Path, names: Collection[str]) -> None
 
 
 def save(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
-    # A manifest's paths are relative to its folder, so that is where it is drafted.
-    drafts = {name: folder / f".{name}.{os.getpid()}.partial" for name in parts}
-    with (
-        writing(str(folder), "Choose a folder that is writable and has room."),
-        ExitStack() as undo,
-    ):
+    lock = folder / ".split.lock"
+    with writing(str(folder), "Choose a folder that is writable and has room."):
         folder.mkdir(parents=True, exist_ok=True)
+        with locked(str(lock)):
+            try:
+                _replace(corpus, parts, folder, export)
+            finally:
+                lock.unlink()
+    _warn_of_others(corpus, folder, parts, export)
+
+
+def _replace(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
+    # A manifest's paths are relative to its folder, so that is where it is drafted.
+    drafts = {name: folder / f".{name}.manifest.partial" for name in parts}
+    with ExitStack() as undo:
         for name, ds in parts.items():
             chain, members = _with_one_list(_chain_of(ds))
             undo.callback(drafts[name].unlink, missing_ok=True)
@@ -59,7 +67,6 @@ def save(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: b
         for name, draft in drafts.items():
             undo.callback(draft.rename(path_of(folder, name)).unlink)
         undo.pop_all()
-    _warn_of_others(corpus, folder, parts, export)
 
 
 def _chain_of(ds: Dataset) -> list[Selection]:

@@ -123,7 +123,10 @@ def test_a_full_disk_under_the_output(shell, records, arguments):
         assert "No space left" in shell(*arguments.split(), stdout=full, status=1).stderr
 
 
-def test_ctrl_c_while_indexing(shell, web):  # noqa: F811
+@pytest.mark.parametrize(
+    ("number", "message"), [(signal.SIGINT, "Interrupted.\n"), (signal.SIGTERM, "")]
+)
+def test_a_signal_while_indexing(shell, web, number, message):  # noqa: F811
     def default_handler():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -132,9 +135,9 @@ def test_ctrl_c_while_indexing(shell, web):  # noqa: F811
     arguments = "index", f"{web.url}/a.txt", "-o", "a.manifest"
     with shell.start(*arguments, preexec_fn=default_handler) as process:
         wait_until(lambda: web.requests)
-        process.send_signal(signal.SIGINT)
-        assert process.communicate() == ("", "Interrupted.\n")
-    assert process.returncode == 130
+        process.send_signal(number)
+        assert process.communicate() == ("", message)
+    assert process.returncode == 128 + number
     assert not Path("a.manifest").exists()
 
 

@@ -143,3 +143,12 @@ def test_a_failed_export_leaves_no_part(shell, records):
     notes = write(Path("parts/b/notes.txt"), b"mine")
     shell("split", "corpus", "a=0.5", "b=0.5", "-o", "parts", "--export", status=2)
     assert contents("parts") == {notes: b"mine"}
+
+
+def test_two_at_once_leave_one_whole_split(shell, records):
+    split = "split", "corpus", "a=0.5", "b=0.5", "-o", "parts"
+    for process in [shell.start(*split, f"--seed={seed}") for seed in (0, 1)]:
+        process.communicate()
+        assert process.returncode == 0
+    parts = [ids(ss.open(path)) for path in Path("parts").iterdir()]
+    assert sorted(parts[0] + parts[1]) == list(range(300))

@@ -15,7 +15,7 @@ from shardstream.stages.reading import Given
 
 Start = Callable[[Stage, Iterable[int], Epoch], list[Iterator[Output]]]
 
-_IN_ORDER_BYTES = 64 << 20
+IN_ORDER_BYTES = 64 << 20
 
 
 @dataclass
@@ -33,7 +33,7 @@ class ChunkStore:
         self._start = start
         self._scattered = scattered
         self._depth = depth
-        self._limit = 4 * COMPUTED_WINDOW_BYTES if scattered else _IN_ORDER_BYTES
+        self._limit = 4 * COMPUTED_WINDOW_BYTES if scattered else IN_ORDER_BYTES
         self.clear()
 
     def clear(self) -> None:

@@ -19,11 +19,10 @@ def key_of(*parts: int | str) -> int:
 
 def hashed(key: int | NDArray[np.uint64], values: NDArray[Any]) -> NDArray[np.uint64]:
     """SplitMix64's output at each of `values`, from the state `key`."""
-    mixed: NDArray[np.uint64]
     mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    return np.asarray(mixed ^ (mixed >> np.uint64(31)), np.uint64)
 
 
 def hashed_below(key: int, values: Positions, limits: int | Positions) -> Positions:

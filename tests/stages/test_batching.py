@@ -1,0 +1,102 @@
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import shardstream as ss
+from tests.support.plain import plain
+
+Pair = namedtuple("Pair", "x name")
+
+
+def batch(items, **options):
+    return ss.from_items(items).batch(len(items), **options)[0]
+
+
+def test_a_batch_has_the_elements_structure():
+    got = batch([{"pair": Pair(np.float32([n, n]), "ab"[n]), "meta": {"n": n}} for n in (0, 1)])
+    assert plain(got) == {"pair": ([[0, 0], [1, 1]], ["a", "b"]), "meta": {"n": [0, 1]}}
+    assert (got["pair"].x.dtype, got["meta"]["n"].dtype) == (np.float32, np.int64)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[1, None], [2**70, 1], [2**53 + 1, 0.5], [b"a", b"b"], [["a"], ["b"]], [1, "a"], [{1}, {2}]],
+)
+def test_what_an_array_would_change_stays_a_list(values):
+    got = batch(values)
+    assert (type(got), got) == (list, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([True, False], bool),
+        ([1, 2.5], np.float64),
+        ([[1, 2], [3, 4]], np.int64),
+        ([[[1], [2]], [[3.5], [4]]], np.float64),
+        ([np.uint8(1), np.uint8(2)], np.uint8),
+    ],
+)
+def test_numbers_are_stacked(values, dtype):
+    got = batch(values)
+    assert (got.dtype, got.tolist()) == (dtype, values)
+
+
+def test_an_absent_field_is_none():
+    assert plain(batch([{"a": 1}, {"a": 2, "b": "x"}])) == {"a": [1, 2], "b": [None, "x"]}
+
+
+@pytest.mark.parametrize("row", [list, np.array])
+def test_unequal_lengths_name_the_ways_out(row):
+    items = [{"ids": row([1])}, {"ids": row([1, 2])}]
+    with pytest.raises(ValueError, match=r"'ids'.*pad\(.*padded_batch.*ragged=True"):
+        batch(items)
+    rows = batch(items, ragged=True)["ids"]
+    assert (rows.tolist(), rows.lengths.tolist(), rows[-1].tolist()) == (
+        [[1], [1, 2]],
+        [1, 2],
+        [1, 2],
+    )
+    assert rows[::-1].offsets.tolist() == [0, 2, 3]
+
+
+def test_a_batchs_dtype_does_not_depend_on_its_neighbours():
+    ds = ss.from_items([[1], [2]] * 50 + [[0.5], [1.5]]).pad(2).batch(2)
+    assert [b.dtype for b in ds] == [np.int64] * 50 + [np.float64]
+
+
+def test_padded_batch():
+    items = [
+        {"ids": [1], "labels": [5], "name": "a"},
+        {"ids": [1, 2, 3], "labels": [], "name": "b"},
+    ]
+    options = {"value": {"labels": -100}, "mask": {"ids": "attention_mask"}}
+    assert plain(
+        ss.from_items(items).padded_batch(2, multiple_of=2, side="left", **options)[0]
+    ) == {
+        "ids": [[0, 0, 0, 1], [0, 1, 2, 3]],
+        "labels": [[-100, 5], [-100, -100]],
+        "name": ["a", "b"],
+        "attention_mask": [[False, False, False, True], [False, True, True, True]],
+    }
+    assert ss.from_items(items).padded_batch(2, max_length=2)[0]["ids"].tolist() == [[1, 0], [1, 2]]
+
+
+def test_bucket_batch_keeps_to_its_budget_and_wastes_little():
+    lengths = np.random.default_rng(0).lognormal(3, 0.7, (3000, 2)).astype(int).clip(1, 200)
+    items = [{"id": k, "en": [1] * a, "de": [2] * b} for k, (a, b) in enumerate(lengths)]
+    batches = list(ss.from_items(items).bucket_batch(["en", "de"], max_tokens=512, size=40))
+    sizes = [max(b["en"].size, b["de"].size) for b in batches]
+    assert max(sizes) <= 512
+    assert max(len(b["id"]) for b in batches) == 40
+    assert sorted(np.concatenate([b["id"] for b in batches])) == list(range(3000))
+    assert lengths.max(axis=1).sum() > 0.95 * sum(sizes)
+    widths = [b["en"].shape[1] for b in batches]
+    assert abs(np.corrcoef(widths, range(len(widths)))[0, 1]) < 0.3
+
+
+def test_an_element_past_the_budget_is_named():
+    with pytest.raises(ValueError, match="max_tokens=4") as caught:
+        list(ss.from_items([[1], [1] * 5]).bucket_batch(max_tokens=4))
+    assert "element 1 " in caught.value.__notes__[0]

@@ -7,7 +7,7 @@ the spec. A field that no column can hold without loss is of dtype `object`.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -148,7 +148,7 @@ class TreeFormat(RecordFormat):
         if fault:
             raise BadFileError(f"{fault}.")
         bad = [
-            Bad(offset, f"{reason}." if within < 0 else f"{reason}, {within} bytes into it.")
+            Bad(offset, f"{reason}." if within < 0 else f"{reason}, at byte {within} of it.")
             for offset, reason, within in refused
         ]
         return Scan(np.frombuffer(starts, np.int64), consumed, self.merge([rows]), bad)
@@ -163,30 +163,38 @@ def decode(
         filled = iter(_core.decode(dialect, tuple(records.buffers), *places, tuple(_plan(spec))))
     except ValueError as error:
         raise BadFileError(f"a record is not as it was when it was indexed: {error}.") from None
+    return _Assembler(filled, native, load).block(spec, len(records.starts))
 
-    def block(spec: Spec, count: int) -> Block:
-        column = next(filled)
+
+class _Assembler(NamedTuple):
+    """Makes blocks of the columns that the core filled, taking them in the plan's order."""
+
+    filled: Iterator[Any]
+    native: bool
+    load: Load
+
+    def block(self, spec: Spec, count: int) -> Block:
+        column = next(self.filled)
         if isinstance(spec, dict):
-            return Struct({name: block(child, count) for name, child in spec.items()}, count)
+            return Struct({name: self.block(child, count) for name, child in spec.items()}, count)
         assert isinstance(spec, Field)
-        values = array(spec.dtype, spec.shape, column, count)
+        values = self._array(spec.dtype, spec.shape, column, count)
         return Nullable(values, np.frombuffer(column[2], np.uint8)) if spec.nullable else values
 
-    def array(dtype: Any, shape: tuple[int | None, ...], column: Any, count: int) -> Block:
+    def _array(self, dtype: Any, shape: tuple[int | None, ...], column: Any, count: int) -> Block:
         if not shape and isinstance(dtype, np.dtype):
-            return Dense(np.frombuffer(column[0], dtype), native)
+            return Dense(np.frombuffer(column[0], dtype), self.native)
         offsets = np.frombuffer(column[1], np.int64)
         if not shape:
             strings = Strings(np.frombuffer(column[0], np.uint8), offsets, dtype is str)
-            return Objects(load(strings), opaque=True) if dtype is object else strings
+            return Objects(self.load(strings), opaque=True) if dtype is object else strings
         if (length := shape[0]) is None:
-            return Lists(array(dtype, shape[1:], next(filled), int(offsets[-1])), offsets)
-        items = array(dtype, shape[1:], next(filled), count * length)
+            items = self._array(dtype, shape[1:], next(self.filled), int(offsets[-1]))
+            return Lists(items, offsets)
+        items = self._array(dtype, shape[1:], next(self.filled), count * length)
         if isinstance(items, Dense):
-            return Dense(items.array.reshape(count, length, *items.array.shape[1:]), native)
+            return Dense(items.array.reshape(count, length, *items.array.shape[1:]), self.native)
         return Lists(items, np.arange(count + 1) * length)
-
-    return block(spec, len(records.starts))
 
 
 def _plan(spec: Spec, name: str | None = None) -> Iterator[tuple[str | None, str, bool, int, int]]:

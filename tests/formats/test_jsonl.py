@@ -1,3 +1,4 @@
+import gc
 import json
 import locale
 import math
@@ -216,7 +217,7 @@ def test_the_limit_on_nesting():
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        (b'{"a": 1 "b": 2}', "expected ',' or '}', 8 bytes into it"),
+        (b'{"a": 1 "b": 2}', "expected ',' or '}', at byte 8 of it"),
         (b"{'a': 1}", "double quotes"),
         (b'{"a": 1}{"a": 2}', "only one"),
         (b'{"a": "b', "not closed"),
@@ -299,3 +300,15 @@ def test_samples(samples, name):
     check_json_lines(data, 10_000)
     for line in data.split(b"\n")[:100]:
         check_json_lines(line, 10_000)
+
+
+def test_a_block_is_freed_without_the_collector():
+    data = dump([{"ids": [1, 2], "any": 1}, {"ids": [3], "any": "a"}])
+    spec = JSON.spec(read(JSON, data)[2])
+    gc.collect()
+    gc.disable()
+    try:
+        JSON.decode(records_of(data, [0], [len(data)]), spec)
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

@@ -166,7 +166,7 @@ class Dataset:
         return Dataset(sized(stage))
 
     def unbatch(self, size: int | None = None) -> "Dataset":
-        """Splits every field along its first axis. A fixed shape, or `size`, keeps the length known.
+        """Splits every field along its first axis. Fixed shapes or `size` keep the length known.
 
         >>> list(ss.from_items([{"n": [1, 2], "name": ["a", "b"]}]).unbatch())
         [{'n': 1, 'name': 'a'}, {'n': 2, 'name': 'b'}]

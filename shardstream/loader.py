@@ -25,7 +25,7 @@ _ABANDONED = (
 )
 _PINNED = (
     "Every epoch has the same order, because a shuffle before take, skip or a slice keeps its "
-    "first. Shuffle again after it, give the Loader steps= in place of take, or say reshuffle=False."
+    "first. Shuffle again after it, give the Loader steps= for take, or say reshuffle=False."
 )
 _LEFT_OUT = (
     "Leaving out the last {} of the epoch's elements, so that {} ranks take equal steps. "
@@ -65,8 +65,10 @@ class Loader:
         self._ranks = _given_ranks(rank, world_size)
         self._remainder = one_of("remainder", remainder, "drop", "pad", "uneven")
         self._steps = whole_or_none("steps", steps)
-        if timeout is not None and not (timeout > 0 and self._workers):
-            raise UsageError("timeout must be above 0, and needs workers, which can be stopped.")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and timeout > 0 and self._workers
+        ):
+            raise UsageError("timeout must be seconds above 0, and needs workers to stop.")
         self._timeout = timeout
         self._start = Place()
         """Where the next iteration begins."""
@@ -147,7 +149,15 @@ class Loader:
         return state_of(self._place, self._loaded or identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from `state`. See `state_dict` for an example."""
+        """Makes the next iteration go on from `state`.
+
+        >>> ds = ss.from_items(range(5))
+        >>> first, second = ss.Loader(ds.batch(2)), ss.Loader(ds.batch(3))
+        >>> _ = next(iter(first))
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [array([2, 3, 4])]
+        """
         place, identity = read_state(state)
         check_identity(
             identity, self._schedule(need_rank=False).identity(), ranks=bool(self._ranks)
@@ -164,7 +174,14 @@ class Loader:
         return self._usage.stats(self._root)
 
     def close(self) -> None:
-        """Ends the workers. Batches stay valid, and iterating again starts new workers."""
+        """Ends the workers. Batches stay valid, and iterating again starts new workers.
+
+        >>> loader = ss.Loader(ss.from_items(range(4)).batch(2), workers=1)
+        >>> batch = next(iter(loader))
+        >>> loader.close()
+        >>> batch
+        array([0, 1])
+        """
         self._turn += 1
         if self._runner:
             self._runner.close()

@@ -84,7 +84,7 @@ def from_items(sequence: Any) -> Dataset:
     indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
     if not indexed or isinstance(sequence, Mapping) or hasattr(sequence, "iloc"):
         raise UsageError(
-            f"from_items needs a sequence that is indexed by position, not {type(sequence).__name__}. "
+            f"from_items needs a sequence indexed by position, not {type(sequence).__name__}. "
             "For columns use from_arrays, and for an iterator from_generator."
         )
     return Dataset(Items(sequence))
@@ -100,7 +100,7 @@ def from_arrays(structure: Any) -> Dataset:
 
 
 def from_generator(fn: Callable[[], Iterable[Any]], length: int | None = None) -> Dataset:
-    """What `fn()` yields. It runs once an epoch, in the trainer's process, and resumes by replaying.
+    """What `fn()` yields. It runs once an epoch, in this process, and resumes by replaying.
 
     A `length` that proves wrong raises.
 

@@ -108,7 +108,8 @@ def test_a_few_huge_inputs_keep_all_workers_busy_in_bounded_memory(tmp_path, wor
             return sum(process.memory_full_info().pss for process in family)
 
         makers, count, peak = set(), 0, 0
-        with ss.Loader(ss.from_items([0, 1]).flat_map(samples).batch(50), workers={workers}) as loader:
+        ds = ss.from_items([0, 1]).flat_map(samples).batch(50)
+        with ss.Loader(ds, workers={workers}) as loader:
             for step, batch in enumerate(loader):
                 assert (batch["image"][:, -1] == np.arange(count, count + 50) % 6000 % 251).all()
                 makers.update(batch["by"])

@@ -7,7 +7,7 @@ Stages never write to a block's arrays. `take` copies; `slice` shares memory.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -219,7 +219,7 @@ class Struct(Block):
 
     def each(self, change: Callable[[Block], Block], count: int) -> "Struct":
         fields = {name: change(column) for name, column in self.fields.items()}
-        return replace(self, fields=fields, count=count)
+        return Struct(fields, count, self.kind)
 
     def take(self, indices: Indices) -> "Struct":
         return self.each(lambda column: column.take(indices), len(indices))
@@ -232,15 +232,17 @@ class Struct(Block):
         return sum(column.nbytes for column in self.fields.values())
 
 
-def offsets_of(lengths: Array) -> Indices:
+def offsets_of(lengths: Array | list[int]) -> Indices:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """`arange(start, start + length)` for each pair, end to end."""
     offsets = offsets_of(lengths)
+    if len(starts) and (starts - starts[0] == offsets[:-1]).all():
+        return np.arange(starts[0], starts[0] + offsets[-1])
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
@@ -264,6 +266,8 @@ def gather(values: Array, starts: Indices, stops: Indices) -> tuple[Array, Indic
 
 def size_of(value: Any) -> int:
     """About how much memory a user's value holds. Shuffle windows, and so orders, depend on it."""
+    if isinstance(value, np.ndarray):
+        return 32 + value.nbytes
     if isinstance(value, str | bytes):
         return 48 + len(value)
     if isinstance(value, dict):

@@ -31,9 +31,10 @@ def filler(value: Any, dtype: "np.dtype[Any]", path: Path) -> Array:
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if dtype.kind in "biu" and fill.item() != value:
+        remedy = f"a value of its own, as in {{{dotted(path)!r}: 0}}," if path else "another value"
         raise ElementError(
-            f"The value {value!r} does not fit {label(path)}, which is {dtype}. Give that field a "
-            f"value of its own, as in {{{dotted(path)!r}: 0}}, or a wider dtype."
+            f"The value {value!r} does not fit {label(path)}, which is {dtype}. Give it {remedy} "
+            "or a wider dtype."
         )
     return fill
 

@@ -41,7 +41,11 @@ class Ragged:
         return self.values.nbytes + self.offsets.nbytes
 
     def tolist(self) -> list[Any]:
-        """The rows as Python lists."""
+        """The rows as Python lists.
+
+        >>> ss.Ragged([1, 2, 3], [0, 1, 3]).tolist()
+        [[1], [2, 3]]
+        """
         return [row.tolist() for row in self]
 
     def __len__(self) -> int:

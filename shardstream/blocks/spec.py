@@ -26,6 +26,10 @@ class Field:
 
     `dtype` is a NumPy dtype, or `str`, `bytes` or `object`. `None` in `shape` is an axis whose
     length varies. A `nullable` field is null or absent in some element.
+
+    >>> field = ss.from_arrays({"x": np.zeros((5, 3), np.float32)}).spec["x"]
+    >>> field.dtype, field.shape, field.nullable
+    (dtype('float32'), (3,), False)
     """
 
     dtype: "np.dtype[Any] | type"

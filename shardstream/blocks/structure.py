@@ -5,7 +5,6 @@ Python values become columns only where they are all alike. Elsewhere `Unlike` i
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,7 +72,7 @@ def map_leaves(
     fields = {
         key: map_leaves(change, column, count, (*path, key)) for key, column in block.fields.items()
     }
-    return replace(block, fields=fields, count=count)
+    return Struct(fields, count, block.kind)
 
 
 def sequences(leaf: Block) -> Lists | None:
@@ -86,12 +85,12 @@ def sequences(leaf: Block) -> Lists | None:
         return leaf if isinstance(leaf, Lists) else None
     if not kinds_of(leaf.values) & {Kind.LIST, Kind.ARRAY, Kind.RAGGED}:
         return None
-    if flat := flattened(leaf.values):
+    if flat := flattened(leaf.values) or _like_arrays(leaf.values):
         return flat
     rows: list[Any] = list(map(_items, leaf.values))
     if len({_form(row) for row in rows}) > 1:
         raise Unlike
-    return None if rows[0] is None else Lists(join(rows), offsets_of(np.array([*map(len, rows)])))
+    return None if rows[0] is None else Lists(join(rows), offsets_of([*map(len, rows)]))
 
 
 def flattened(values: list[Any]) -> Lists | None:
@@ -100,6 +99,16 @@ def flattened(values: list[Any]) -> Lists | None:
         return None
     dtype, items, offsets = flat
     return Lists(Dense(np.frombuffer(items, dtype), True), np.frombuffer(offsets, np.int64))
+
+
+def _like_arrays(values: list[Any]) -> Lists | None:
+    """The quick way for numeric arrays of one dtype and inner shape."""
+    if set(map(type, values)) != {np.ndarray}:
+        return None
+    (dtype, ndim, _), *others = {(array.dtype, array.ndim, array.shape[1:]) for array in values}
+    if others or not ndim or dtype.kind not in "biufc":
+        return None
+    return Lists(Dense(np.concatenate(values)), offsets_of([*map(len, values)]))
 
 
 def is_numeric(rows: Lists | None) -> bool:
@@ -143,6 +152,6 @@ def from_batch(batch: Any) -> Block:
     items = _items(list(batch) if isinstance(batch, range) else batch)
     if items is None:
         raise ElementError(
-            f"Expected arrays or lists, with a row for each element, but got {type(batch).__name__}."
+            f"Expected arrays or lists with a row for each element, but got {type(batch).__name__}."
         )
     return items

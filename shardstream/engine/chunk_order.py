@@ -14,7 +14,7 @@ from shardstream.stages.ordering import Shuffle
 
 
 class ChunkOrder:
-    """That of a chain is as they lie. A shuffle permutes those of its input, or of all its parts."""
+    """A chain's come as they lie. A shuffle permutes those of its input, or of all its parts."""
 
     def __init__(self, stage: Stage) -> None:
         self._shuffle = stage if isinstance(stage, Shuffle) else None

@@ -23,7 +23,6 @@ _ORDER = "Order the stages as open → map → filter → pack → counted → s
 _SPOT_CHECKS = 8
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class _Tally(Local):
     """One element for each chunk: how many it has, and their bytes."""
 
@@ -86,9 +85,10 @@ def _check_steady(stage: Expansion, before: Stage, pinned: bool) -> None:
         raise UsageError(f"counted() cannot count {stage.call} on an endless dataset. Repeat last.")
     reshuffled = Trait.RESHUFFLED in before.traits and not pinned
     if reshuffled or Trait.RANDOM in before.traits:
+        cause = "shuffle" if reshuffled else "random_map"
         raise UsageError(
-            f"counted() cannot count {stage.call} after {'shuffle' if reshuffled else 'random_map'}, "
-            f"since the counts would change with the epoch. {_ORDER}"
+            f"counted() cannot count {stage.call} after {cause}, since the counts would "
+            f"change with the epoch. {_ORDER}"
         )
 
 

@@ -98,7 +98,6 @@ class Deal:
         return root.over([Share(inner, self) if isinstance(root, Batch) else self.rebuilt(inner)])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Share(Reordering):
     deal: Deal
 
@@ -110,6 +109,8 @@ class Share(Reordering):
 
     def plan(self, request: Request) -> list[Request]:
         deal = self.deal
+        if deal.ranks.world == 1 and not deal.pad:
+            return [request.to(self.input, request.positions + deal.start % deal.size)]
         positions = deal.positions(request.positions)
         if deal.pad:  # Repeats come from the last step, whose records are at hand.
             last = range(deal.start, deal.stop, deal.stride)[-1]

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Self
 
+import numpy as np
+
 from shardstream.blocks.columns import Block
 from shardstream.engine.crews import Crew, InProcess
 from shardstream.engine.supplies import Ranged, Supplies
@@ -20,6 +22,7 @@ from shardstream.stages.local import Local
 
 _SECONDS = 0.02
 _MOST_UNITS = 1 << 16
+_KEPT_BYTES = 16 << 20
 
 
 @dataclass
@@ -38,6 +41,8 @@ class _Pace:
 
 class Runner:
     def __init__(self, root: Stage, crew: Crew | None = None, usage: Usage | None = None) -> None:
+        # Freeing one large block teaches glibc to keep freed memory, not to fault it in each time.
+        np.empty(_KEPT_BYTES, np.uint8)
         self.job = Job(root)
         self.crew = crew or InProcess()
         self.usage = usage or Usage()

@@ -35,7 +35,7 @@ class Splitter:
         traits, together = self.stage.traits, self.by is not None or self.group is not None
         if Trait.REPEATED in traits:
             raise UsageError(
-                "A split after repeat or mix would put the same elements on both sides. Split first."
+                "A split after repeat or mix would put an element on both sides. Split first."
             )
         if Trait.RESHUFFLED in traits:
             raise UsageError(
@@ -45,7 +45,7 @@ class Splitter:
         if Trait.MULTIPLIED in traits and self.shuffle and not together:
             raise UsageError(
                 "An earlier stage makes several elements of one, so a random split would leak "
-                "between the parts. Split before that stage, or keep them together with by= or group=."
+                "between the parts. Split before it, or keep them together with by= or group=."
             )
         if self.by is not None and (self.group is not None or self.stratify is not None):
             raise UsageError("by= decides alone. To keep keys together and stratify, use group=.")
@@ -123,7 +123,8 @@ class Splitter:
             if not len(some):
                 raise UsageError(
                     f"Part {name!r} would be empty: there are too few distinct keys for these "
-                    "sizes. Make it larger, or use a finer key; for a few keys, use group=."
+                    "sizes. Make it larger, or use "
+                    + ("a finer key." if self.by is None else "group=, which suits a few keys.")
                 )
         return [Part(self.stage, listed(self._total, some)) for some in members]
 
@@ -144,14 +145,14 @@ def _counts(sizes: Mapping[Any, Any], total: int) -> tuple[list[int], list[float
         if rest >= -1e-9 and (None in values or math.isclose(rest, 0, abs_tol=1e-9)):
             if in_counts:
                 return list(map(int, filled)), None
-            # Rounding from the end gives the last part, as a test part is, its own nearest size.
+            # Rounding from the end gives the last part, the test part, its own nearest size.
             tails = [
                 round(total * tail) for tail in accumulate(map(float, filled[:0:-1]), initial=0.0)
             ]
             return [b - a for a, b in pairwise([*tails, total])][::-1], list(map(float, filled))
     raise UsageError(
-        f"Cannot split {total:,} elements as {sizes}. Give two or more parts, as fractions that sum "
-        "to 1, or as counts with one None for the rest."
+        f"Cannot split {total:,} elements as {sizes}. Give two or more parts, as fractions that "
+        "sum to 1, or as counts with one None for the rest."
     )
 
 

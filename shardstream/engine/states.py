@@ -25,11 +25,11 @@ def read_state(state: Any) -> tuple[Place, dict[str, Any]]:
         raise UsageError("This is not a state that a Loader's state_dict() gave.")
     if state["version"] > VERSION:
         raise UsageError(
-            f"This state has version {state['version']}, from a newer shardstream. Upgrade to load it."
+            f"This state has version {state['version']}, from a newer shardstream. Upgrade."
         )
     if state.get("checksum") != _checksum(state):
         raise UsageError(
-            "This state was damaged or edited. Load another, or go to a step with set_epoch and seek."
+            "This state was damaged or edited. Load another, or use set_epoch and seek."
         )
     identity = {key: state[key] for key in _IDENTITY if key in state}
     return Place(state["epoch"], state["position"], json.loads(state["cursor"])), identity

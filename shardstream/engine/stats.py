@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class Stats:
     """What `Loader.stats()` gives. Printed, it is a table that ends with the bottleneck.
 
-    `seconds` is the time spent inside epochs, of which the trainer `waited` for batches. `stages`
-    has each stage's own seconds, summed over the workers, and `worker_use` is the share of the
-    time for which they were busy.
+    The first batch took `startup` seconds. `seconds` is the time spent inside epochs since then, of
+    which the trainer `waited` for batches. `stages` has each stage's own seconds, summed over the
+    workers, and `worker_use` is the share of the time for which they were busy.
 
     >>> loader = ss.Loader(ss.from_items(range(100)).batch(10), workers=0)
     >>> batches = list(loader)
@@ -18,6 +18,7 @@ class Stats:
     """
 
     steps: int
+    startup: float
     seconds: float
     waited: float
     stages: dict[str, float]
@@ -31,8 +32,8 @@ class Stats:
     @property
     def bottleneck(self) -> str:
         """What holds the job back, and what to change."""
-        if not self.steps or not self.stages:
-            return "unknown until some batches have been read."
+        if self.seconds < self.startup or not self.stages:
+            return "starting up, so far. Read more batches to see what else there is."
         if self.waited < 0.05 * self.seconds:
             return "the training step. The loader keeps up, so change nothing here."
         if self.workers and self.worker_use < 0.6:
@@ -76,5 +77,5 @@ class Stats:
         table = [
             f"{name:<{width}}  {value:>12}  {share:>4}".rstrip() for name, value, share in rows
         ]
-        title = f"{self.steps:,} steps in {self.seconds:.2f} s"
+        title = f"{self.steps:,} steps in {self.seconds:.2f} s, after {self.startup:.2f} s to start"
         return "\n".join([title, *table, f"Bottleneck: {self.bottleneck}"])

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from shardstream.blocks.columns import Block, Indices
+from shardstream.blocks.joining import join
 from shardstream.engine.tasks import Output
 from shardstream.order.lanes import COMPUTED_WINDOW_BYTES, Lanes
 from shardstream.stages.base import Epoch, Stage
@@ -26,7 +27,7 @@ class _Held:
 
 
 class ChunkStore:
-    """A chunk goes once all of it has been read or, if memory is short, when least recently used."""
+    """A chunk goes once it has all been read or, if memory is short, when least recently used."""
 
     def __init__(self, stage: Chunked, start: Start, scattered: bool, depth: int) -> None:
         self._stage = stage
@@ -50,22 +51,21 @@ class ChunkStore:
             lanes = Lanes.over(self._stage.layout)
             return lanes.count * lanes.window if lanes else min(length, 1 << 20)
         chunks = int(self._stage.numbers(np.array([length - 1]))[0]) + 1
-        return 2 * (self._depth + 1) * length // chunks + 1
+        return 2 * max(self._depth, 4) * length // chunks + 1
 
     def expect(self, positions: Indices, epoch: Epoch) -> None:
         if isinstance(self._stage, Computed):
-            keys = [(epoch, n) for n in np.unique(self._stage.numbers(positions)).tolist()]
+            keys = [(epoch, number) for number, _ in self._stage.parts(_ascending(positions))]
             new = [key for key in keys if key not in self._held and key not in self._coming]
             started = self._start(self._stage.input, [number for _, number in new], epoch)
             self._coming.update(zip(new, started, strict=True))
 
     def given(self, positions: Indices, epoch: Epoch) -> Given:
-        positions = positions if (positions[1:] > positions[:-1]).all() else np.unique(positions)
+        positions = _ascending(positions)
         self.expect(positions, epoch)
-        numbers, counts = np.unique(self._stage.numbers(positions), return_counts=True)
-        reads = dict(zip(numbers.tolist(), counts.tolist(), strict=True))
-        block = self._stage.gather(positions, lambda n: self._read(n, epoch, reads[n]))
-        self._shrink(spare=len(reads))
+        parts = self._stage.parts(positions)
+        block = join([self._read(number, epoch, len(rows)).take(rows) for number, rows in parts])
+        self._shrink(spare=len(parts))
         return Given(positions, block)
 
     def _read(self, number: int, epoch: Epoch, count: int) -> Block:
@@ -104,3 +104,7 @@ class ChunkStore:
     def _shrink(self, spare: int) -> None:
         while self._nbytes > self._limit and len(self._held) > spare:
             self._nbytes -= self._held.pop(next(iter(self._held))).nbytes
+
+
+def _ascending(positions: Indices) -> Indices:
+    return positions if (positions[1:] > positions[:-1]).all() else np.unique(positions)

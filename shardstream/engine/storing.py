@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -22,7 +21,6 @@ from shardstream.stages.local import PIECE_BYTES, Local, Piece, regrouped
 _CHECKED = 256
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class _Encode(Local):
     format: str
     compression: str | None

@@ -57,7 +57,7 @@ class Supplies:
                 if units and held < 1:
                     stretch, units = units[:size], units[size:]
                     cost, share, handles = self._announce(replace(whole, units=stretch))
-                    # Windows are shared by the ranks, so each gets through them `world` times faster.
+                    # Ranks share a window, so each gets through it `world` times as fast.
                     ahead.append((stretch, cost * world, handles))
                     held += cost * world
                     size = max(1, min(4 * size, int(size / max(share * world, 1e-9)), 1 << 16))

@@ -20,6 +20,7 @@ class Usage:
         self.workers = self.restarts = 0
         self.busy = 0.0
         self._steps = 0
+        self._startup = 0.0
         self._seconds = self._waited = self._last = 0.0
         self._stages: defaultdict[int, float] = defaultdict(float)
         self._moved = [0, 0, 0]
@@ -52,9 +53,12 @@ class Usage:
 
     def handed_over(self, asked: float) -> None:
         now = perf_counter()
+        if self._steps:
+            self._waited += now - asked
+            self._seconds += now - self._last
+        else:
+            self._startup = now - self._last
         self._steps += 1
-        self._waited += now - asked
-        self._seconds += now - self._last
         self._last = now
 
     def stats(self, root: Stage) -> Stats:
@@ -68,6 +72,7 @@ class Usage:
         read, decoded, fetched = self._moved
         return Stats(
             self._steps,
+            self._startup,
             self._seconds,
             self._waited,
             stages,

@@ -6,12 +6,12 @@ its inputs it needs, without reading anything, and `finish` makes the answer fro
 
 import hashlib
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Flag, auto
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
+from inspect import get_annotations
 from operator import or_
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import numpy as np
 
@@ -70,8 +70,21 @@ class Request(NamedTuple):
 Answers = Sequence[tuple[Request, Block]]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass_transform(eq_default=False)
 class Stage:
+    """Takes its annotated fields as arguments, and never changes them.
+
+    As dataclasses, the stages would add half of NumPy's import time to every worker's start.
+    """
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        vars(self).update(zip(_fields_of(type(self)), values, strict=False), **named)
+
+    def but(self, **changes: Any) -> Self:
+        return type(self)(
+            **{name: getattr(self, name) for name in _fields_of(type(self))} | changes
+        )
+
     @property
     def inputs(self) -> tuple["Stage", ...]:
         return ()
@@ -153,7 +166,13 @@ class Stage:
         return set()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def _annotated(cls: type) -> list[str]:
+    return [name for base in reversed(cls.__mro__) for name in get_annotations(base)]
+
+
+_fields_of: Callable[[type], list[str]] = cache(_annotated)
+
+
 class Unary(Stage):
     input: Stage
 
@@ -162,14 +181,13 @@ class Unary(Stage):
         return (self.input,)
 
     def over(self, inputs: Sequence[Stage]) -> Self:
-        return replace(self, input=inputs[0])
+        return self.but(input=inputs[0])
 
     @cached_property
     def weight(self) -> float | None:
         return self.input.weight
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reordering(Unary):
     """Gives its input's elements as they are."""
 

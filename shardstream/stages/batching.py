@@ -1,7 +1,7 @@
 """Stages that make one element, a batch, of several."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -62,7 +62,6 @@ def stacked(spec: Spec | None, rows: int | None) -> Spec | None:
     )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Batch(Unary):
     size: int
     drop_last: bool
@@ -97,7 +96,7 @@ class Batch(Unary):
         return self.input.weight and self.input.weight * self.size
 
     def narrowed(self, names: Collection[Any]) -> Stage:
-        return self if self.to_longest else replace(self, input=self.input.narrowed(names))
+        return self if self.to_longest else self.but(input=self.input.narrowed(names))
 
     def plan(self, request: Request) -> list[Request]:
         starts = request.positions * self.size
@@ -116,7 +115,6 @@ class Batch(Unary):
         return np.minimum((self.input.length or 0) - request.positions * self.size, self.size)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class BucketBatch(Expansion):
     """Sorts each chunk by length, cuts it into batches, and gives those in a mixed order."""
 

@@ -5,18 +5,16 @@ that a chunk is made once however many requests it serves.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from shardstream.blocks.columns import Block, Indices, Objects, offsets_of
-from shardstream.blocks.joining import join, scatter
+from shardstream.blocks.joining import join
 from shardstream.blocks.spec import Spec
 from shardstream.errors import StaleManifestError, UsageError
-from shardstream.order.arithmetic import groups_of
 from shardstream.order.lanes import Lanes, Layout
 from shardstream.stages.base import FIRST, FOREVER, Answers, Epoch, Request, Stage, Trait, name_of
 from shardstream.stages.local import Expansion, Local
@@ -27,7 +25,6 @@ _GENERATED_WEIGHT = 16 << 10
 """Assumed, since measuring would run the generator once more."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Chunked(Stage):
     def first(self, numbers: Any) -> Any:
         """The position at which each of these chunks begins, or else the length."""
@@ -43,17 +40,25 @@ class Chunked(Stage):
     def count(self, number: int) -> int:
         return int(self.first(number + 1) - self.first(number))
 
-    def gather(self, positions: Indices, chunk: Callable[[int], Block]) -> Block:
-        numbers = self.numbers(positions)
-        rows, groups = positions - self.first(numbers), groups_of(numbers)
-        blocks = [chunk(number).take(rows[at]) for number, at in groups]
-        return scatter(blocks, [at for _, at in groups])
+    def parts(self, positions: Indices) -> list[tuple[int, Indices]]:
+        """The chunks that hold these ascending positions, each with its rows among them."""
+        low, high = self.numbers(positions[[0, -1]]).tolist()
+        near = high - low < len(positions)
+        numbers = np.arange(low, high + 1) if near else np.unique(self.numbers(positions))
+        firsts = self.first(numbers)
+        spans = pairwise([*np.searchsorted(positions, firsts).tolist(), len(positions)])
+        return [
+            (number, positions[start:stop] - first)
+            for number, first, (start, stop) in zip(numbers.tolist(), firsts, spans, strict=True)
+            if start < stop
+        ]
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        return self.gather(request.positions, lambda number: self.compute(number, request.epoch))
+        positions, places = np.unique(request.positions, return_inverse=True)
+        blocks = [self.compute(n, request.epoch).take(rows) for n, rows in self.parts(positions)]
+        return join(blocks).take(places)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Computed(Chunked):
     """The output of a chain that changes the count, once every chunk's count is known."""
 
@@ -113,7 +118,6 @@ class Computed(Chunked):
         return where if len(span) == 1 else f"the {len(span)} inputs from {where} on"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Counted(Computed):
     counts: Indices
     counted_bytes: int
@@ -141,7 +145,6 @@ class Counted(Computed):
         return np.searchsorted(self._offsets, positions, side="right") - 1
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Sized(Computed):
     """Every input gives `each` elements, so nothing needs counting."""
 
@@ -187,7 +190,6 @@ def sized(stage: Expansion) -> Stage:
     return stage if each is None else Sized(stage, each)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Generated(Chunked):
     fn: Callable[[], Iterable[Any]]
     promised: int | None

@@ -1,7 +1,6 @@
 """Stages with several inputs."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,7 +19,6 @@ from shardstream.stages.ordering import cycled
 _ASSUMED_WEIGHT = 1024
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Several(Stage):
     parts: tuple[Stage, ...]
 
@@ -29,14 +27,13 @@ class Several(Stage):
         return self.parts
 
     def over(self, inputs: Sequence[Stage]) -> Self:
-        return replace(self, parts=tuple(inputs))
+        return self.but(parts=tuple(inputs))
 
     @cached_property
     def known(self) -> bool:
         return all(part.length is not None for part in self.parts)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Merging(Several):
     """Each element is one of an input's."""
 
@@ -53,7 +50,6 @@ class Merging(Several):
         return self.over([part.narrowed(names) for part in self.parts])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Concat(Merging):
     @property
     def call(self) -> str:
@@ -87,7 +83,6 @@ def _even_layout(stage: Stage) -> Layout:
     return Layout(bounds, int(length * (stage.weight or _ASSUMED_WEIGHT)))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Zip(Several):
     keys: tuple[Any, ...]
     kind: type
@@ -143,7 +138,6 @@ class Zip(Several):
         return Struct(dict(zip(self.keys, blocks, strict=True)), len(blocks[0]), self.kind)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mix(Merging):
     interleave: Interleave
     limit: int | None

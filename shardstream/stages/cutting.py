@@ -1,7 +1,6 @@
 """Stages that cut each element into several along its first axis."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +28,6 @@ def _fixed_length(fields: Iterable[Field]) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Unbatch(Expansion):
     size: int | None
 
@@ -74,7 +72,6 @@ class Unbatch(Expansion):
         return map_leaves(lambda path, _: rows[path].items, block, int(counts.sum())), counts
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Window(Expansion):
     size: int
     step: int

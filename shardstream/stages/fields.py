@@ -1,18 +1,17 @@
 """Stages that change fields column by column."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shardstream.blocks.choosing import check_names, chosen_sequences, setting
-from shardstream.blocks.columns import Allocate, Block, Struct
+from shardstream.blocks.choosing import check_names, chosen_sequences, not_a_sequence, setting
+from shardstream.blocks.columns import Allocate, Block, Nullable, Struct
 from shardstream.blocks.joining import join
 from shardstream.blocks.padding import Padding
 from shardstream.blocks.spec import Spec, label
-from shardstream.blocks.structure import leaves
+from shardstream.blocks.structure import is_numeric, leaves, sequences
 from shardstream.errors import ElementError, UnknownFieldError, UsageError
 from shardstream.stages.base import Answers, Epoch, Request, Stage
 from shardstream.stages.local import Piece, Transform
@@ -20,7 +19,6 @@ from shardstream.stages.local import Piece, Transform
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Columnar(Transform):
     def apply(self, block: Block, allocate: Allocate) -> Block:
         raise NotImplementedError
@@ -37,7 +35,6 @@ class Columnar(Transform):
         return join([block for block, _ in self.flow([piece], request.epoch, request.allocate)])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Naming(Columnar):
     """Changes which top-level fields there are, in blocks and in the spec alike."""
 
@@ -62,7 +59,6 @@ def _require(names: Iterable[Any], fields: Collection[Any]) -> None:
             raise UnknownFieldError.among(name, fields)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Select(Naming):
     names: tuple[Any, ...]
 
@@ -78,7 +74,6 @@ class Select(Naming):
         return Select(self.input.narrowed(names), tuple(names))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Rename(Naming):
     mapping: Mapping[Any, Any]
 
@@ -95,7 +90,6 @@ class Rename(Naming):
         return dict(zip(names, fields.values(), strict=True))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Pad(Columnar):
     to: int | Mapping[Any, int]
     padding: Padding
@@ -114,6 +108,9 @@ class Pad(Columnar):
         check_names((path for path, _ in leaves(block)), self.to, *self.padding.options)
         chosen = chosen_sequences(block, self.to if isinstance(self.to, Mapping) else None)
         if not chosen:
+            for path, leaf in leaves(block):
+                if isinstance(leaf, Nullable) and is_numeric(sequences(leaf.values)):
+                    raise not_a_sequence(path, leaf, "sequence of numbers")
             raise ElementError("pad found no sequence of numbers. Text must be tokenised first.")
         targets = {path: (rows, setting(self.to, path)) for path, rows in chosen.items()}
         for path, (rows, length) in targets.items():

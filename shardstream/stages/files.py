@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +18,6 @@ from shardstream.stages.base import Answers, Epoch, Request, Stage
 from shardstream.stages.ordering import Part
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Indexed(Stage):
     manifest: Manifest
 
@@ -34,7 +32,6 @@ class Indexed(Stage):
         return self.manifest.nbytes / max(self.manifest.records, 1)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Corpus(Indexed):
     reader: Reader
 
@@ -84,7 +81,6 @@ def opened(manifest: Manifest, reader: Reader) -> Stage:
     return stage
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FileChunks(Indexed):
     size: int
 

@@ -1,7 +1,6 @@
 """Stages that call a user's function. Its exception goes on as it is, with a note of the record."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,6 @@ from shardstream.stages.base import Epoch, Trait, name_of, walk
 from shardstream.stages.local import Expansion, Local, Piece, Transform, pieces_of
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Calling(Local):
     fn: Callable[..., Any]
 
@@ -31,7 +29,6 @@ def elements_of(pieces: Iterable[Piece]) -> Iterator[tuple[Any, int]]:
         yield from zip(block.elements(), origins.tolist(), strict=True)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Map(Calling, Transform):
     @property
     def call(self) -> str:
@@ -50,7 +47,6 @@ class Map(Calling, Transform):
                 raise
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class RandomMap(Calling, Transform):
     seed: int
 
@@ -87,7 +83,6 @@ class RandomMap(Calling, Transform):
                 raise
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class MapBatches(Calling, Transform):
     size: int
 
@@ -111,13 +106,12 @@ class MapBatches(Calling, Transform):
         result = from_batch(self.fn(Batcher(ragged=True).batch(block)))
         if len(result) != len(block):
             raise ElementError(
-                f"{self.call} was given {len(block)} elements and returned {len(result)}. To change "
-                "their number, use filter or flat_map."
+                f"{self.call} was given {len(block)} elements and returned {len(result)}. To "
+                "change their number, use filter or flat_map."
             )
         return result
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Filter(Calling, Expansion):
     @property
     def call(self) -> str:
@@ -145,7 +139,6 @@ class Filter(Calling, Expansion):
                 raise failure
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FlatMap(Calling, Expansion):
     size: int | None
 
@@ -178,7 +171,7 @@ class FlatMap(Calling, Expansion):
                     yield output, origin
                 if self.size not in (None, count):
                     found = "more" if count > (self.size or 0) else count
-                    raise ElementError(f"size={self.size}, but the function gave {found} elements.")
+                    raise ElementError(f"size={self.size}, but the function gave {found}.")
             except Exception as error:
                 self.blame(error, origin, epoch)
                 raise

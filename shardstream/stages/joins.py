@@ -1,7 +1,7 @@
 """What must hold before datasets are put together."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, combinations
+from itertools import chain, combinations, product
 from typing import Any
 
 import numpy as np
@@ -26,26 +26,25 @@ def concatenated(stages: Sequence[Stage]) -> Stage:
 
 def zipped(parts: Mapping[Any, Stage], kind: type) -> Stage:
     for (name, first), (other, second) in combinations(parts.items(), 2):
-        left, right = ([s.manifest.skipped for s in _of(Corpus, part)] for part in (first, second))
-        if len(left) == len(right) == 1 and not np.array_equal(left[0], right[0]):
-            raise UsageError(
-                f"{name!r} and {other!r} skipped different bad records, so their elements would not "
-                "be pairs. Mend the files, or remove the same records from both."
-            )
-        for one in _of(Shuffle, first):
-            for two in _of(Shuffle, second):
-                if (
-                    one.seed == two.seed
-                    and one.length == two.length
-                    and one.settings != two.settings
-                ):
-                    raise UsageError(
-                        f"{name!r} and {other!r} are shuffled with one seed but not into one order. "
-                        "Zip first, then shuffle; or, if they need not be pairs, use two seeds."
-                    )
+        if len(left := _of(Corpus, first)) == len(right := _of(Corpus, second)) == 1:
+            _check_skipped(left[0], right[0])
+        for one, two in product(_of(Shuffle, first), _of(Shuffle, second)):
+            if (one.seed, one.length) == (two.seed, two.length) and one.settings != two.settings:
+                raise UsageError(
+                    f"Parts {name!r} and {other!r} have one seed but not one order. Zip first, "
+                    "then shuffle; or, if they need not be pairs, use two seeds."
+                )
     stage = Zip(tuple(parts.values()), tuple(parts), kind)
     _ = stage.length  # It raises if they differ.
     return stage
+
+
+def _check_skipped(one: Corpus, other: Corpus) -> None:
+    if not np.array_equal(one.manifest.skipped, other.manifest.skipped):
+        raise UsageError(
+            f"{one.call} and {other.call} skipped different bad records, so their elements would "
+            "not be pairs. Mend the files, or remove the same records from both."
+        )
 
 
 def mixed(pairs: Sequence[tuple[Stage, float]], length: int | None) -> Stage:

@@ -1,7 +1,6 @@
 """The stage that reduces each element to the hashes of its keys, for a split."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from shardstream.stages.base import Epoch, Stage, Trait
 from shardstream.stages.local import Piece, Transform
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Keys(Transform):
     keys: Sequence[Any]
     """Each a function, a field's name, or a list of names."""

@@ -36,7 +36,6 @@ class Piece(NamedTuple):
         return Piece(self.block.take(indices), self.origins[indices])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Local(Unary):
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
         """The output for one chunk. What came before a failure is given before it is raised."""
@@ -56,7 +55,10 @@ class Local(Unary):
         return Chunks(chain[-1].input, tuple(reversed(chain)))
 
     def blame(self, error: Exception, origin: int, epoch: Epoch) -> None:
-        error.add_note(f"In {self.call}, on {self.chunks.base.locate(int(origin), epoch)}.")
+        note = f"In {self.call}, on {self.chunks.base.locate(int(origin), epoch)}."
+        if isinstance(error, StopIteration):  # As itself, it would end the caller's loop.
+            raise RuntimeError(f"A function raised StopIteration. {note}") from error
+        error.add_note(note)
 
     def by_columns(
         self, work: Callable[[Block], T], piece: Piece, epoch: Epoch
@@ -81,7 +83,6 @@ class Local(Unary):
             yield from self.by_halves(work, half, epoch)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Transform(Local):
     """One element in, one out."""
 
@@ -105,7 +106,6 @@ class Transform(Local):
         return join([piece.block for piece in pieces])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Expansion(Local):
     """Any number of elements out for each one in, so it has no length."""
 

@@ -1,7 +1,6 @@
 """Sources whose elements are already in memory."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby
 from typing import Any
@@ -24,7 +23,6 @@ def _sample(length: int) -> list[int]:
     return [k * (length - 1) // 7 for k in range(8 if length else 0)]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Items(Stage):
     items: Sequence[Any]
 
@@ -66,7 +64,6 @@ class Items(Stage):
         return Objects(values)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Arrays(Stage):
     block: Block
     name: str = "from_arrays"

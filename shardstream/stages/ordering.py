@@ -1,6 +1,5 @@
 """Stages that choose, reorder or repeat their input by arithmetic on positions."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,6 @@ from shardstream.stages.base import FOREVER, Epoch, Reordering, Request, Stage, 
 _MOST_RUNS = 1 << 24
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Shuffle(Reordering):
     seed: int
     reshuffle: bool
@@ -61,7 +59,6 @@ class Shuffle(Reordering):
         ]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Subset(Reordering):
     """Some of the input's positions. Unless it is a shard, it pins the shuffles before it."""
 
@@ -99,7 +96,6 @@ def _layout_within(layout: Layout | None, selection: Selection) -> Layout | None
     return layout.moved(selection.below(layout.bounds), (last + 1 - first) / selection.total)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(Subset):
     start: int
     stop: int | None
@@ -112,7 +108,7 @@ class Slice(Subset):
             return f"shard(index={self.start}, count={self.step})"
         if self.step == 1 and (self.stop is None or self.start == 0):
             return f"skip({self.start})" if self.stop is None else f"take({self.stop})"
-        return f"[{self.start}:{'' if self.stop is None else self.stop}:{self.step}]"
+        return f"slice({self.start}, {self.stop}, {self.step})"
 
     @property
     def pins(self) -> bool:
@@ -136,7 +132,6 @@ class Slice(Subset):
         return positions * self.step + self.start
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Part(Subset):
     """A part of a split."""
 
@@ -162,7 +157,6 @@ class Part(Subset):
         return self.selection(positions)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Picked(Subset):
     """Positions in any order."""
 
@@ -170,7 +164,7 @@ class Picked(Subset):
 
     @property
     def call(self) -> str:
-        return f"[{len(self.indices):,} indices]"
+        return f"at({len(self.indices):,} positions)"
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -184,7 +178,6 @@ class Picked(Subset):
         return self.indices[positions]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Repeat(Reordering):
     count: int | None
 

@@ -1,7 +1,6 @@
 """The stage that packs documents into rows of one length."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +21,6 @@ def _name(path: Path) -> str:
     return dotted(path) or "tokens"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Pack(Expansion):
     row: int
     strategy: str
@@ -115,8 +113,8 @@ class Pack(Expansion):
         longest = lengths.max() + (self.eos is not None)
         if self.strategy == "fit" and longest > self.row:
             raise ElementError(
-                f"A document of {longest} values does not fit a row of {self.row}. Cut it or filter "
-                "it out first, or use strategy='concat'."
+                f"A document of {longest} values does not fit a row of {self.row}. Cut it or "
+                "filter it out first, or use strategy='concat'."
             )
         columns = {_name(path): column.items for path, column in rows.items()}
         return {k: items.array for k, items in columns.items() if isinstance(items, Dense)}, lengths

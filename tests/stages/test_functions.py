@@ -37,7 +37,7 @@ def test_an_exception_arrives_in_order_with_its_record(tmp_path, name, workers):
 
 
 def test_stop_iteration_in_a_function_does_not_end_the_epoch():
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"StopIteration. In map.*element 5 "):
         list(ss.from_items(range(9)).map(lambda n: next(iter(range(5 - n)))))
 
 

@@ -70,12 +70,28 @@ class Loader(ss.Loader):
         return SimpleNamespace(batch_size=batch.size if batch else 1)
 
     def state_dict(self) -> dict[str, Any]:
-        """As for `ss.Loader`. A batch that is only staged or read ahead does not count."""
+        """As for `ss.Loader`. A batch that is only staged or read ahead does not count.
+
+        >>> import shardstream.torch
+        >>> loader = shardstream.torch.Loader(ss.from_items(range(6)).batch(2))
+        >>> _ = next(iter(loader))
+        >>> loader.state_dict()["position"]
+        2
+        """
         _, identity = read_state(super().state_dict())
         return state_of(self._trained, identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """As for `ss.Loader`."""
+        """As for `ss.Loader`, whose states it also takes.
+
+        >>> import shardstream.torch
+        >>> ds = ss.from_items(range(4)).batch(2)
+        >>> first, second = ss.Loader(ds), shardstream.torch.Loader(ds)
+        >>> first.seek(1)
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [tensor([2, 3])]
+        """
         super().load_state_dict(state)
         self._resumed = True
 
@@ -135,7 +151,13 @@ class Ragged(ss.Ragged):
     __slots__ = ()
 
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
-        """The same rows on a device. Lightning and Accelerate move a batch by this method."""
+        """The same rows on a device. Lightning and Accelerate move a batch by this method.
+
+        >>> import shardstream.torch, torch
+        >>> rows = shardstream.torch.Ragged(torch.arange(3), torch.tensor([0, 1, 3]))
+        >>> rows.to("cpu").values
+        tensor([0, 1, 2])
+        """
         return _each_part(lambda part: part.to(device, non_blocking=non_blocking), self)
 
     def __getitem__(self, index: Any) -> Any:

@@ -24,13 +24,24 @@ from shardstream.storage.store import File, is_url
 
 
 class Manifest:
-    """An indexed corpus. `len()` is its number of records, and `ss.open` takes it as a source."""
+    """An indexed corpus. `len()` is its number of records, and `ss.open` takes it as a source.
+
+    `ss.index` makes one. Users need only `path`, `spec`, `file_count`, `bad_records`, `problems`
+    and `passed_over`: the other members serve the rest of the package.
+
+    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
+    >>> manifest = ss.index("lines.txt")
+    >>> len(manifest), manifest.file_count, list(ss.open(manifest))
+    (2, 1, ['one', 'two'])
+    """
 
     def __init__(self, path: str, storage: Storage | None = None) -> None:
         self.storage = storage or Storage()
         self.path = path
         self.passed_over: list[str] = []
         """What lay among the files when they were looked for, and is not data."""
+        self.searched: list[str] = []
+        """The folders and patterns in which they were looked for."""
         self._container = container = Container(path, self.storage)
         header = container.header
         with container.checking():
@@ -147,7 +158,13 @@ class Manifest:
         return list(map(Skipped, records.tolist(), offsets.tolist()))
 
     def problems(self) -> Iterator[BadRecordError]:
-        """The first few records that were skipped in each file."""
+        """The first few records that were skipped in each file.
+
+        >>> _ = Path("numbers.jsonl").write_text("1\\noops\\n3\\n")
+        >>> manifest = ss.index("numbers.jsonl", on_bad="skip")
+        >>> [(error.record, error.offset) for error in manifest.problems()]
+        [(1, 2)]
+        """
         starts = self._files.whole()[:, FileRow._fields.index("skipped")]
         for number in np.flatnonzero(np.diff(starts)).tolist():
             for bad, reason in zip(

@@ -20,7 +20,7 @@ from shardstream.storage.compression import (
 from shardstream.storage.counters import counters
 from shardstream.storage.stored import Stored
 
-_STEP = 1 << 20
+_STEP = 256 << 10  # Small enough to be copied on while it is still in the processor's cache.
 _BEGINNING = EntryPoint()
 
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import warnings
 from itertools import islice
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardstream as ss
+from shardstream.blocks.columns import Block
 from tests.support.plain import epoch, plain
 
 
@@ -193,3 +195,26 @@ def test_stats_name_the_slowest_stage(tmp_path, workers):
     assert list(stats.stages) == ["open('a.txt')", "map(heavy)", "map(abs)", "batch(10)"]
     assert max(stats.stages, key=stats.stages.get) == "map(heavy)"
     assert str(stats).splitlines()[-1].startswith("Bottleneck: ")
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        lambda ds: ds.shuffle().pad(4, mask=True).batch(8),
+        lambda ds: ds.map(dict).window(1).map_batches(dict).padded_batch(8).unbatch(),
+        lambda ds: ds.filter(bool).pack(8, strategy="fit").counted(workers=0).shuffle(),
+        lambda ds: ds.bucket_batch(size=4).shuffle().take(5).repeat(2),
+    ],
+)
+def test_no_block_waits_for_the_garbage_collector(tmp_path, stages):
+    (tmp_path / "a.jsonl").write_text('{"a": {"b": [1]}}\n{"a": {"b": [1, 2]}}\n' * 50)
+    loader = loader_of(stages(ss.open(tmp_path)))
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert list(loader)
+        gc.collect()
+        assert not [found for found in gc.garbage if isinstance(found, Block)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from shardstream.errors import ElementError
 
 BARE = "value"
 """The name that a bare element takes when it has to become a dict."""
+
+Padded: TypeAlias = tuple[Block, Block | None]
+"""A column and, if one was asked for, its mask."""
 
 
 def filler(value: Any, dtype: "np.dtype[Any]", path: Path) -> Array:
@@ -84,40 +87,44 @@ class Padding:
         allocate: Allocate = np.empty,
     ) -> Block:
         """The block with each target's rows padded, or cut, to its length."""
-
-        def padded(path: Path) -> tuple[Block, Block | None]:
-            rows, length = targets[path]
-            assert isinstance(rows.items, Dense)
-            values, left = rows.items.array, self.side == "left"
-            value = setting(self.value, path, 0)
-            if rows.items.native and not len(values) and isinstance(value, float):
-                values = values.astype(np.float64)  # An empty list has no dtype of its own.
-            kept = np.minimum(rows.lengths, length)
-            starts = rows.offsets[1:] - kept if cut_left else rows.offsets[:-1]
-            fill = filler(value, values.dtype, path)
-            column = Dense(pad_spans(values, starts, starts + kept, length, fill, left, allocate))
-            if self.mask_name(path) is None:
-                return column, None
-            return column, Dense(np.arange(length)[:: -1 if left else 1] < kept[:, None])
-
-        def rebuilt(parent: Struct, path: Path) -> Struct:
-            fields, masks = dict(parent.fields), {}
-            for key, column in parent.fields.items():
-                here = (*path, key)
-                if isinstance(column, Struct):
-                    fields[key] = rebuilt(column, here)
-                elif here in targets:
-                    fields[key], mask = padded(here)
-                    if mask is not None:
-                        masks[self._free_name(parent, here)] = mask
-            return Struct(fields | masks, parent.count, parent.kind)
-
+        columns = {
+            path: self._column(path, rows, length, cut_left, allocate)
+            for path, (rows, length) in targets.items()
+        }
         if isinstance(block, Struct):
-            return rebuilt(block, ())
-        column, mask = padded(())
+            return self._placed(block, (), columns)
+        column, mask = columns[()]
         if mask is None:
             return column
         return Struct({BARE: column, self.mask_name(()): mask}, len(block))
+
+    def _column(
+        self, path: Path, rows: Lists, length: int, cut_left: bool, allocate: Allocate
+    ) -> Padded:
+        assert isinstance(rows.items, Dense)
+        values, left = rows.items.array, self.side == "left"
+        value = setting(self.value, path, 0)
+        if rows.items.native and not len(values) and isinstance(value, float):
+            values = values.astype(np.float64)  # An empty list has no dtype of its own.
+        kept = np.minimum(rows.lengths, length)
+        starts = rows.offsets[1:] - kept if cut_left else rows.offsets[:-1]
+        fill = filler(value, values.dtype, path)
+        column = Dense(pad_spans(values, starts, starts + kept, length, fill, left, allocate))
+        if self.mask_name(path) is None:
+            return column, None
+        return column, Dense(np.arange(length)[:: -1 if left else 1] < kept[:, None])
+
+    def _placed(self, parent: Struct, path: Path, columns: Mapping[Path, Padded]) -> Struct:
+        fields, masks = dict(parent.fields), {}
+        for key, column in parent.fields.items():
+            here = (*path, key)
+            if isinstance(column, Struct):
+                fields[key] = self._placed(column, here, columns)
+            elif here in columns:
+                fields[key], mask = columns[here]
+                if mask is not None:
+                    masks[self._free_name(parent, here)] = mask
+        return Struct(fields | masks, parent.count, parent.kind)
 
     def spec(self, spec: Spec, names: Any, length: Callable[[Path, Field], int | None]) -> Spec:
         """What `pad` gives: for the fields in `names` if that is a dict, and else for all."""

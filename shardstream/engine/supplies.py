@@ -21,7 +21,7 @@ from shardstream.stages.reading import Given
 
 Ranged = TypeVar("Ranged", Read, Compute)
 
-_STRETCH_BYTES = 16 << 20
+_STRETCH_BYTES = 64 << 20
 _STRETCHES = 8
 
 

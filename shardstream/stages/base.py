@@ -81,9 +81,8 @@ class Stage:
         vars(self).update(zip(_fields_of(type(self)), values, strict=False), **named)
 
     def but(self, **changes: Any) -> Self:
-        return type(self)(
-            **{name: getattr(self, name) for name in _fields_of(type(self))} | changes
-        )
+        fields = {name: getattr(self, name) for name in _fields_of(type(self))}
+        return type(self)(**fields | changes)
 
     @property
     def inputs(self) -> tuple["Stage", ...]:

@@ -71,7 +71,7 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         for block in Pass().blocks(self._stage):
-            yield from block.elements()
+            yield from block
 
     @overload
     def __getitem__(self, index: "int | np.integer[Any]") -> Any: ...
@@ -410,6 +410,7 @@ class Dataset:
 
         A folder that already holds them is opened as it is. That is judged by the corpus, the
         stages, `key` and the first elements, so change `key` when a function changes rare cases.
+        Data in memory is written anew unless there is a `key`, or there are several ranks.
 
         >>> ss.from_items([{"x": np.uint8([1, 2])}]).write("written")[0]
         {'x': array([1, 2], dtype=uint8)}

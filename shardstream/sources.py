@@ -167,7 +167,8 @@ def mix(
     >>> "".join(ss.mix([ss.from_items("a"), ss.from_items("bc")], [3, 1], length=8))
     'abaaacaa'
     """
-    parts, weights = [stage_of(ds, "mix") for ds in datasets], list(map(float, weights))
+    parts = [stage_of(ds, "mix") for ds in datasets]
+    weights = list(map(float, weights)) if isinstance(weights, Iterable) else []
     if (
         len(parts) != len(weights)
         or not all(0 <= w < math.inf for w in weights)

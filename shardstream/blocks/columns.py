@@ -6,9 +6,9 @@ Stages never write to a block's arrays. `take` copies; `slice` shares memory.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,10 @@ class Block(ABC):
     @abstractmethod
     def elements(self) -> list[Any]:
         """The elements as a user sees them."""
+
+    def __iter__(self) -> Iterator[Any]:
+        """The same, but large ones are made only as they are wanted, while still in cache."""
+        return iter(self.elements())
 
     @abstractmethod
     def take(self, indices: Indices) -> "Block": ...
@@ -124,6 +128,12 @@ class Lists(Block):
         flat = items.array if isinstance(items, Dense) and not items.native else items.elements()
         return [flat[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
+    def __iter__(self) -> Iterator[Any]:
+        items = self.items
+        if isinstance(items, Dense) or len(items) < 32 * len(self):
+            return super().__iter__()
+        return (items.slice(*span).elements() for span in pairwise(self.offsets.tolist()))
+
     def spans(self, starts: Indices, stops: Indices) -> "Lists":
         """A copy whose element i is `items[starts[i]:stops[i]]`."""
         if isinstance(self.items, Dense):
@@ -205,17 +215,21 @@ class Struct(Block):
         return self.count
 
     def elements(self) -> list[Any]:
-        if not self.fields:
-            return [self.kind() for _ in range(self.count)]
-        rows = zip(*(column.elements() for column in self.fields.values()), strict=True)
+        return list(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = zip(*self.fields.values(), strict=True) if self.fields else repeat((), self.count)
         if self.kind is not dict:
-            return list(map(getattr(self.kind, "_make", tuple), rows))
-        dicts = [dict(zip(self.fields, row, strict=False)) for row in rows]
-        for name, column in self.fields.items():
-            if isinstance(column, Nullable):
-                for index in np.flatnonzero(column.states == ABSENT).tolist():
-                    del dicts[index][name]
-        return dicts
+            return map(getattr(self.kind, "_make", tuple), rows)
+        dicts = map(dict, map(zip, repeat(list(self.fields)), rows))
+        nullable = {k: column for k, column in self.fields.items() if isinstance(column, Nullable)}
+        if not nullable:
+            return dicts
+        made = list(dicts)
+        for name, column in nullable.items():
+            for index in np.flatnonzero(column.states == ABSENT).tolist():
+                del made[index][name]
+        return iter(made)
 
     def each(self, change: Callable[[Block], Block], count: int) -> "Struct":
         fields = {name: change(column) for name, column in self.fields.items()}

@@ -18,7 +18,7 @@ def key_hash(value: Any) -> int:
 
 
 def content_key(value: Any) -> int:
-    """Like `key_hash`, but an object with no stable spelling counts as its type."""
+    """A rough `key_hash`: of a sequence only the start counts, and of an odd object its type."""
     return _digest(_spelling(value, strict=False))
 
 
@@ -41,7 +41,8 @@ def _spelling(value: Any, strict: bool) -> bytes:
     if value is None:
         return b"n"
     if isinstance(value, list | tuple):
-        return b"l" + b"".join(b"%016x" % _digest(_spelling(item, strict)) for item in value)
+        items = value if strict else value[:64]
+        return b"l" + b"".join(b"%016x" % _digest(_spelling(item, strict)) for item in items)
     if isinstance(value, Mapping):
         return b"d" + b"".join(sorted(_spelling(pair, strict) for pair in value.items()))
     if isinstance(value, date | time | UUID | os.PathLike):

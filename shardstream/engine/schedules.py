@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,7 +151,7 @@ class Known(Schedule):
         if self.continuous:
             cursor = self._span(place).start
         for _, block in runner.spread(task(place), self.ranks.world, task(following)):
-            for element in block.elements():
+            for element in block:
                 if deal.pad:
                     element = self._marked(element, deal, deal.steps[-left])
                 done, left = done + deal.stride, left - 1
@@ -223,11 +224,12 @@ class Unknown(Schedule):
         limit = np.inf if self.steps is None else self.steps
         while done < limit and stream.ready():
             mark, offset = stream.cursor
-            *elements, last = stream.read(int(min(stream.ready(), limit - done))).elements()
-            for element in elements:
+            block = stream.read(int(min(stream.ready(), limit - done)))
+            elements = iter(block)
+            for element in islice(elements, len(block) - 1):
                 done, offset = done + 1, offset + 1
                 yield element, Place(epoch, done, [mark, offset])
-            done += 1
+            done, last = done + 1, next(elements)
             here = Place(epoch, done, stream.cursor)
             try:  # Only looking ahead tells whether this is the epoch's last.
                 ended = done == limit or not stream.ready()

@@ -1,16 +1,18 @@
 """Writing a dataset's elements as a new corpus."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from shardstream.blocks.columns import Objects
-from shardstream.blocks.describing import spec_of
-from shardstream.blocks.hashing import content_key
+from shardstream.blocks.columns import Objects, size_of
 from shardstream.engine.passes import Pass
+from shardstream.engine.ranks import current_ranks
+from shardstream.errors import ElementError
+from shardstream.formats import encoders
 from shardstream.indexer import writing
 from shardstream.manifest.manifest import Manifest
 from shardstream.stages.base import Epoch, Stage, Trait, fingerprint, walk
@@ -52,17 +54,28 @@ def write(
         folder,
         format=format,
         compression=compression,
-        stamp=_stamp(root, key),
+        stamp=_stamp(root, format, key),
         agrees=lambda manifest: root.length in (None, len(manifest)),
+        searched=[part for manifest in manifests for part in manifest.searched],
         inputs=(file.path for manifest in manifests for file in manifest.files),
     )
 
 
-def _stamp(root: Stage, key: Any) -> str:
+def _stamp(root: Stage, format: str, key: Any) -> str:
     """Equal for a result that is already there. Functions are told apart by their first results."""
-    calls = [stage.call for stage in walk(root)]
-    if Trait.GENERATED in root.traits:  # Nothing vouches for a generator but the caller's key.
-        return fingerprint(root, calls, os.urandom(16) if key is None else str(key))
+    stages = walk(root)
+    calls = [stage.call for stage in stages]
+    if not all(isinstance(stage, Indexed) for stage in stages if not stage.inputs):
+        # Nothing vouches for all of what is in memory, but a key, or being ranks of one job.
+        if key is None and current_ranks(need_rank=False).world == 1:
+            return os.urandom(16).hex()
+        if Trait.GENERATED in root.traits:
+            return fingerprint(root, calls, str(key))
+    digest, nbytes = hashlib.sha256(), 0
     with closing(Pass().blocks(root)) as blocks:
-        first = list(islice(chain.from_iterable(block.elements() for block in blocks), _CHECKED))
-    return fingerprint(root, calls, str(key), root.spec or spec_of(first), content_key(first))
+        for element in islice(chain.from_iterable(blocks), _CHECKED):
+            with suppress(ElementError):  # The pass meets it again, and names the record.
+                digest.update(encoders.encode(Objects([element]), format))
+            if (nbytes := nbytes + size_of(element)) > 8 * PIECE_BYTES:
+                break
+    return fingerprint(root, calls, str(key), digest.hexdigest())

@@ -128,6 +128,9 @@ class Job:
         if deal is None:
             return self.stages[stage]
         if (stage, deal) not in self._dealt:
+            if len(self._dealt) > 8:  # An endless dataset has a new deal every epoch.
+                self._dealt.clear()
+                self.numbers = {stage: number for number, stage in enumerate(self.stages)}
             old, new = self.stages[stage], deal.rebuilt(self.stages[stage])
             self._dealt[stage, deal] = new
             while type(new) is type(old):  # A copy's time counts as its original's.

@@ -26,7 +26,7 @@ class Calling(Local):
 
 def elements_of(pieces: Iterable[Piece]) -> Iterator[tuple[Any, int]]:
     for block, origins in pieces:
-        yield from zip(block.elements(), origins.tolist(), strict=True)
+        yield from zip(block, origins.tolist(), strict=True)
 
 
 class Map(Calling, Transform):
@@ -129,7 +129,7 @@ class Filter(Calling, Expansion):
         for piece in pieces:
             verdicts, failure = [], None
             try:
-                for element in piece.block.elements():
+                for element in piece.block:
                     verdicts.append(bool(self.fn(element)))
             except Exception as error:
                 self.blame(failure := error, piece.origins[len(verdicts)], epoch)

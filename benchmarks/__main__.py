@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import costs, racing, report
 from benchmarks.corpora import SPELLINGS
 from benchmarks.environments import WORK, note, pins
+from benchmarks.processes import stop_cleanly
 from benchmarks.workloads import WORKLOADS
 
 NAMES = [*(workload.name for workload in WORKLOADS), "documents", "costs"]
@@ -87,6 +88,7 @@ def machine():
 
 def main():
     options = arguments()
+    stop_cleanly()
     workloads = list(chosen(options))
     costed = options.spelling[:1] if "costs" in options.workloads else []
     for workload in workloads:

@@ -1,8 +1,10 @@
 """The peers have a virtual environment of their own, and nothing is installed in the product's."""
 
+import compileall
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +53,12 @@ def peers_python():
     pip("install", "--upgrade", "--no-deps", "--target", EXTRAS, tokenizers)
     installed.write_text(REQUIREMENTS.read_text())
     return python
+
+
+@cache
+def compile_product():
+    """As pip did for the peers. Under PYTHONDONTWRITEBYTECODE every start would do it again."""
+    compileall.compile_dir(ROOT / "shardstream", quiet=1)
 
 
 def variables(scratch, peer):

@@ -53,6 +53,11 @@ def cpu_seconds():
     return seconds
 
 
+def stop_cleanly():
+    """SIGTERM then acts as Ctrl-C does. Neither reaches a measurement, so `call` has to end it."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 def call(function, *arguments, peer=False, variables=None, timeout=3600):
     """Merges the dicts that a generator function, named "module:function", yields.
 
@@ -60,6 +65,8 @@ def call(function, *arguments, peer=False, variables=None, timeout=3600):
     """
     python = environments.peers_python() if peer else sys.executable
     environments.WORK.mkdir(exist_ok=True)
+    if not peer:
+        environments.compile_product()
     ours, theirs = Pipe()
     with (
         ours,

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import racing
 from benchmarks.contestants.shardstream import manifest
 from benchmarks.corpora import Corpus
+from benchmarks.processes import stop_cleanly
 from benchmarks.report import spread, table, verdict
 from benchmarks.workloads import OURS
 
@@ -73,9 +74,11 @@ def run(check, description, **defaults):
     for name, default in defaults.items():
         kind = {"action": "store_true"} if default is False else {"type": type(default)}
         parser.add_argument(f"--{name}", default=default, help=f"default: {default}", **kind)
+    options = vars(parser.parse_args())
+    stop_cleanly()
     print(table(["Figure", "Measured", "Required", ""], []), flush=True)
     missed = False
-    for row in check(**vars(parser.parse_args())):
+    for row in check(**options):
         print(f"| {' | '.join(row[:3])} | {verdict(row.met) if row.required else ''} |", flush=True)
         missed |= not row.met
     sys.exit(missed)

@@ -87,8 +87,12 @@ def many_files(files, folder, keep):
         seconds.append(found["seconds"])
         yield equal(f"{count:,} files: records", found["records"], corpus.records)
         yield Row(f"{count:,} files: indexing", f"{found['seconds']:.2f} s")
-        yield at_most(f"{count:,} files: opening the manifest", opening["seconds"], 0.1, " s")
-        yield equal(f"{count:,} files and one more: files opened", adding["opened"], 1)
+        yield at_most(
+            f"{count:,} files: opening the manifest", 1000 * opening["seconds"], 100, " ms"
+        )
+        # The new one is scanned, and the head of the first tells the folder's format.
+        name, opened = f"{count:,} files and one more: files opened", adding["opened"]
+        yield Row(name, str(opened), "1 or 2", 1 <= opened <= 2)
         yield equal(
             f"{count:,} files and one more: records", adding["records"], corpus.records + 10
         )

@@ -8,9 +8,6 @@ import numpy as np
 import shardstream as ss
 from benchmarks import functions
 
-# The first use of a name may import a module, and imports are not part of any contestant's time.
-_ = ss.index, ss.open, ss.Loader
-
 
 def prepare(corpus, folder):
     if corpus.kind == "signals":
@@ -52,13 +49,13 @@ def tokens(corpus, epochs, workers):
     return loaded(token_batches(manifest(corpus)), epochs, workers)
 
 
-def windows(corpus, epochs, workers, source):
+def windows(corpus, epochs, workers, source, size=None):
     paths = dict(zip(("mix", "pure"), corpus.paths, strict=True))
     if source == "arrays":
         rows = ss.from_arrays({name: np.load(path) for name, path in paths.items()})
     else:
         rows = ss.zip({name: ss.open(manifest(corpus, name)) for name in paths})
-    return loaded(rows.map(functions.frames).unbatch(768).batch(512), epochs, workers)
+    return loaded(rows.map(functions.frames).unbatch(size).batch(512), epochs, workers)
 
 
 def python_map(corpus, epochs, workers):

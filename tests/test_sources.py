@@ -1,4 +1,5 @@
 import pickle
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -87,6 +88,21 @@ def test_a_generators_wrong_length_raises(length, found):
         list(ss.from_generator(lambda: range(100), length))
 
 
+def test_items_may_be_opened_at_first_use():
+    class Letters:
+        @cached_property
+        def table(self):
+            return "abcd"
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.table[index]
+
+    assert epoch(ss.from_items(Letters()), workers=1) == list("abcd")
+
+
 def test_partition_of_a_structure():
     ds = ss.partition({"x": np.arange(3), "name": ["a", "b", "c"]}, [2, 0, 2], count=4)
     empty = {"x": [], "name": []}
@@ -154,6 +170,7 @@ def test_a_shuffle_of_unknown_length_draws_from_all_over(monkeypatch):
         lambda ds: ss.partition([1, 2], [0, -1]),
         lambda ds: ss.from_items({"a": 1}),
         lambda ds: ss.from_arrays({"a": [1], "b": [1, 2]}),
+        lambda ds: ds.filter(bool).counted("s3://bucket/counts"),
         lambda ds: ss.Loader(ds, rank=1),
         lambda ds: ss.Loader(ds, remainder="keep"),
         lambda ds: ss.Loader(ds, workers=-1),

@@ -17,6 +17,7 @@ from shardstream.stages.chunked import Counted, Generated
 from shardstream.stages.local import Expansion, Local, Piece
 from shardstream.stages.ordering import Shuffle, Subset
 from shardstream.stages.reading import Reading
+from shardstream.storage.store import is_url
 from shardstream.storage.writing import locked, writing
 
 _ORDER = "Order the stages as open → map → filter → pack → counted → shuffle → random_map → batch."
@@ -116,6 +117,8 @@ def _spots(stage: Local, checks: int) -> list[int]:
 def counted(root: Stage, path: Any, key: Any, how: Pass) -> Stage:
     if root.length is not None or path is None:
         return _Counter(how, str(key), None).rebuilt(root)
+    if is_url(os.fspath(path)):
+        raise UsageError(f"Counts cannot be kept at a URL, {path}. Give a path that ranks share.")
     path = os.path.abspath(os.path.expanduser(path))
     saving = f"The counts {path}", "Give counted() another path, or none."
     with ExitStack() as stack:

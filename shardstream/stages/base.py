@@ -78,7 +78,7 @@ class Stage:
     """
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        vars(self).update(zip(_fields_of(type(self)), values, strict=False), **named)
+        vars(self).update(zip(_fields_of(type(self))[: len(values)], values, strict=True), **named)
 
     def but(self, **changes: Any) -> Self:
         fields = {name: getattr(self, name) for name in _fields_of(type(self))}

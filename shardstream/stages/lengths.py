@@ -10,9 +10,10 @@ def why_unknown(stage: Stage) -> str:
         stage = unknown[0]
     if isinstance(stage, Generated):
         return f"The length of {stage.call} is unknown. Give it length=, or call counted()."
+    first = "Move it before repeat or mix, and call" if Trait.ENDLESS in stage.traits else "Call"
     return (
         f"The length is unknown after {stage.call}, which can change the number of elements. "
-        "Call counted() after it, which counts them in one parallel pass."
+        f"{first} counted() after it, which counts them in one parallel pass."
     )
 
 

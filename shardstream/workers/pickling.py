@@ -124,9 +124,9 @@ class _TaskPickler(_ArrayPickler, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return self.reduce_array(value)
-        if (
-            type(value) is CodeType
-        ):  # cloudpickle leaves out the file's name, which tracebacks need.
+        if type(value) is cached_property:  # Before Python 3.12 it holds a lock.
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
             return _code_from, (value.co_filename, *self.dispatch_table[CodeType](value))
         reduced = cloudpickle.Pickler.reducer_override(self, value)
         if isinstance(value, type) and reduced is not NotImplemented:

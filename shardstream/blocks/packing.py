@@ -25,6 +25,7 @@ class Documents:
 
     @classmethod
     def join(cls, parts: Sequence["Documents"]) -> "Documents":
+        """A copy, even of one part."""
         parts = [part for part in parts if part.lengths.any()] or parts[:1]
         names = {frozenset(part.fields) for part in parts}
         if len(names) > 1:
@@ -91,6 +92,8 @@ def as_rows(
     numbers = np.arange(1, len(firsts) + 1) - np.searchsorted(firsts, bounds[:-1])[row]
 
     def rows(values: Array, fill: Array) -> Array:
+        if len(values) == (len(bounds) - 1) * length:  # All are full, and `documents` is a copy.
+            return values.reshape(-1, length, *values.shape[1:])
         return pad_spans(values, bounds[:-1], bounds[1:], length, fill)
 
     columns: dict[str, Block] = {}
@@ -100,8 +103,8 @@ def as_rows(
             packed[row, firsts - bounds[row]] = filler(first, values.dtype, (name,))
         columns[name] = Dense(packed)
     zero = np.zeros((), np.int32)
-    positions = np.arange(bounds[-1]) - np.repeat(firsts, sizes)
+    positions, _ = gather(np.arange(length, dtype=np.int32), np.zeros_like(sizes), sizes)
     columns[SEGMENTS] = Dense(rows(np.repeat(numbers.astype(np.int32), sizes), zero))
-    columns[POSITIONS] = Dense(rows(positions.astype(np.int32), zero))
+    columns[POSITIONS] = Dense(rows(positions, zero))
     origins = documents.origins[np.searchsorted(offsets, bounds[:-1], side="right") - 1]
     return Struct(dict(columns), len(bounds) - 1), origins

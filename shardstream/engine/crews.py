@@ -27,7 +27,7 @@ class Crew:
     """How many tasks are begun ahead of the one being read."""
     threads = 1
     """How many may fetch and decompress shards."""
-    task_bytes = 2 << 20
+    task_bytes = 4 << 20
     supplied = True
     """Whether it can use this machine's cache and this process's chunks."""
 
@@ -54,7 +54,7 @@ class InProcess(Crew):
 class Workers(Crew):
     """Starts its processes at the first task."""
 
-    task_bytes = 4 << 20
+    task_bytes = 6 << 20
 
     def __init__(self, workers: int, prefetch: int, timeout: float | None) -> None:
         self.workers = self.threads = workers

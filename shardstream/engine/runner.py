@@ -20,7 +20,7 @@ from shardstream.stages.base import Stage, Trait
 from shardstream.stages.chunked import Chunked
 from shardstream.stages.local import Local
 
-_SECONDS = 0.02
+_SECONDS = 0.08
 _MOST_UNITS = 1 << 16
 _KEPT_BYTES = 16 << 20
 
@@ -35,7 +35,7 @@ class _Pace:
     def observe(self, units: int, seconds: float, nbytes: int) -> None:
         by_time = int(units * _SECONDS / max(seconds, 1e-9))
         # Time shrinks a task only when far over, since part of it is the same for any size.
-        limit = by_time if seconds > 10 * _SECONDS else max(by_time, self.units)
+        limit = by_time if seconds > 4 * _SECONDS else max(by_time, self.units)
         self.units = max(1, min(limit, units * self.nbytes // (nbytes + 1), 8 * units, _MOST_UNITS))
 
 

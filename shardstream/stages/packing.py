@@ -68,11 +68,11 @@ class Pack(Expansion):
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
         if self.strategy == "fit":
             for piece in regrouped(pieces):
-                yield from self._fit(self._documents(piece, epoch))
+                yield from self._fit(Documents.join(self._documents(piece, epoch)))
             return
         carried: list[Documents] = []
         for piece in pieces:
-            documents = Documents.join([*carried, self._documents(piece, epoch)])
+            documents = Documents.join([*carried, *self._documents(piece, epoch)])
             full, rest = documents.split(documents.lengths.sum() // self.row * self.row)
             yield from self._concat(full)
             carried = [rest]
@@ -94,12 +94,10 @@ class Pack(Expansion):
         if bounds[-1]:
             yield Piece(*as_rows(documents, bounds, self.row, self.value, self.start))
 
-    def _documents(self, piece: Piece, epoch: Epoch) -> Documents:
+    def _documents(self, piece: Piece, epoch: Epoch) -> list[Documents]:
         parts = self.by_columns(self._sequences, piece, epoch)
         found = [Documents(fields, lengths, origins) for (fields, lengths), origins in parts]
-        if self.eos is None:
-            return Documents.join(found)
-        return Documents.join([part.ended(self.eos, self.value) for part in found])
+        return found if self.eos is None else [part.ended(self.eos, self.value) for part in found]
 
     def _sequences(self, block: Block) -> tuple[dict[str, Array], Indices]:
         rows = chosen_sequences(block, None)

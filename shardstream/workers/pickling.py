@@ -124,6 +124,8 @@ class _TaskPickler(_ArrayPickler, cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return self.reduce_array(value)
+        if isinstance(value, type) and value.__module__.startswith("shardstream."):
+            return NotImplemented  # By name. Finding that out is most of the cost of a small task.
         if type(value) is cached_property:  # Before Python 3.12 it holds a lock.
             return cached_property, (value.func,), {"attrname": value.attrname}
         if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.

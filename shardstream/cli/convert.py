@@ -24,5 +24,4 @@ def command(source: tuple[str, ...], output: str, how: options.How, as_json: boo
       shardstream convert 'c4/*.json.gz' -o c4-seekable/
     """
     folder = options.local_folder(output)
-    options.check_outside(folder, source)
     print_facts(facts_of(convert(open_manifest(source, **how), folder)), as_json)

@@ -116,15 +116,6 @@ def local_folder(text: str) -> Path:
     return folder
 
 
-def check_outside(folder: Path, source: Sequence[str]) -> None:
-    for part in source:
-        if part and not is_url(part) and folder.is_relative_to(LOCAL.resolve(part)):
-            raise UsageError(
-                f"{folder} is within {part}, whose corpus would then hold its records twice. "
-                "Choose a folder outside it."
-            )
-
-
 @contextmanager
 def executor_at(address: str | None) -> Iterator[Executor | None]:
     if address is None:

@@ -112,7 +112,14 @@ def _copy(
         check_count(copied, records)
 
     stamp = f"{manifest.digest}/{stamp}"
-    return publish(folder, fill, stamp=stamp, inputs=[*inputs, manifest.path], replace=False)
+    return publish(
+        folder,
+        fill,
+        stamp=stamp,
+        inputs=[*inputs, manifest.path],
+        searched=manifest.searched,
+        replace=False,
+    )
 
 
 def _plain_path(path: str) -> str:

@@ -36,6 +36,8 @@ class Found:
     """The manifests that lie in the folders that were named."""
     folder: str | None = None
     """The source, if it is one folder."""
+    searched: list[str] = field(default_factory=list)
+    """The parts that are folders or patterns."""
     companions: list[str] = field(default_factory=list)
 
 
@@ -49,6 +51,7 @@ def find(source: Any, storage: Storage) -> Found:
         if isinstance(files, Manifest):
             found.names.append(files.path)
             found.manifests.append(files)
+            found.searched += files.searched
             files = files.files if len(parts) > 1 else []
             found.named.update(file.path for file in files)
         elif isinstance(files, File):
@@ -58,6 +61,7 @@ def find(source: Any, storage: Storage) -> Found:
         else:
             assert isinstance(part, str)
             found.names.append(part)
+            found.searched.append(part)
             found.folder = part if files is None and len(parts) == 1 else None
             files = _sift(part, files, storage, found)
         found.files += files

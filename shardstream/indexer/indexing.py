@@ -285,6 +285,7 @@ class _Indexer:
         ours = (MANIFEST_NAME, ".shardstream-")
         companions = [path for path in self._found.companions if not name_of(path).startswith(ours)]
         manifest.passed_over = sorted(companions + self._others)
+        manifest.searched = self._found.searched
         if companions:
             log.info("Passed over, as hidden or not data: %s.", some(companions))
         if self._others:

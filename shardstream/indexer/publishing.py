@@ -31,14 +31,16 @@ def publish(
     stamp: str,
     agrees: Callable[[Manifest], bool] = lambda manifest: True,
     inputs: Iterable[str],
+    searched: Iterable[str],
     replace: bool,
 ) -> Manifest:
     """Has `fill` put files and a manifest in a new folder, which becomes `folder`.
 
     An earlier result with the same `stamp` is kept if it `agrees`. One with another stamp is
-    refused, unless `replace`.
+    refused, unless `replace`. `inputs` are the source's files, and `searched` its folders.
     """
     final = _destination(folder, inputs)
+    check_outside(final, searched)
     draft, old, lock = (
         final.with_name(f".{final.name}.{end}") for end in ("partial", "old", "lock")
     )
@@ -59,6 +61,19 @@ def publish(
         finally:
             _remove(draft, old)
         return open_manifest(final / MANIFEST_NAME)
+
+
+def check_outside(folder: Path, searched: Iterable[str]) -> None:
+    """Refuses a folder that the source's own folders or patterns would take in."""
+    for part in searched:
+        if not is_url(part) and (
+            folder.is_relative_to(part)
+            or any(path.match(part) for path in (folder, *folder.parents))
+        ):
+            raise UsageError(
+                f"{folder} is within {part}, whose corpus would then hold its records twice. "
+                "Choose a folder outside it."
+            )
 
 
 def _destination(folder: Folder, inputs: Iterable[str]) -> Path:

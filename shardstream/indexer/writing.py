@@ -49,6 +49,7 @@ def write(
     stamp: str,
     agrees: Callable[[Manifest], bool],
     inputs: Iterable[str] = (),
+    searched: Iterable[str] = (),
 ) -> Manifest:
     """Stores `pieces()`, unless `folder` has an earlier result of this `stamp` that `agrees`."""
     if compression not in SUFFIXES:
@@ -74,7 +75,9 @@ def write(
         check_count(index(draft, draft / MANIFEST_NAME, format=format), records)
 
     stamp = f"{stamp}{suffix}"
-    return publish(folder, fill, stamp=stamp, agrees=agrees, inputs=inputs, replace=True)
+    return publish(
+        folder, fill, stamp=stamp, agrees=agrees, inputs=inputs, searched=searched, replace=True
+    )
 
 
 def compress(plain: bytes | memoryview, compression: str | None) -> list[Frame]:

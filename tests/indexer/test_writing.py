@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import zstandard
 
+import shardstream as ss
 from shardstream.blocks.columns import Objects
 from shardstream.errors import UsageError
 from shardstream.indexer import writing
@@ -94,6 +95,18 @@ def test_a_users_files_and_the_inputs_are_never_touched(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"format": "npy"}, {"compression": "lz4"}], ids=str)
+def test_a_folder_that_the_source_would_take_in_is_refused(tmp_path):
+    corpus = tmp_path / "c[1]"
+    corpus.mkdir()
+    (corpus / "a.txt").write_text("a\n")
+    for source in (corpus, [corpus], ss.index(corpus), tmp_path / "c*"):
+        with pytest.raises(UsageError, match="twice"):
+            ss.open(source).write(corpus / "deep" / "copy", format="text")
+    assert not (corpus / "deep").exists()
+    for source in (corpus / "a.txt", tmp_path / "*" / "*.txt"):
+        assert list(ss.open(source).write(corpus / "copy", format="text")) == ["a"]
+
+
 def test_wrong_options_are_refused_before_anything_is_made(tmp_path, options):
     with pytest.raises(UsageError, match=next(iter(options.values()))):
         write(tmp_path / "out", **options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardstream.errors import UsageError
 from shardstream.formats.base import Format
+from shardstream.formats.options import checked
 
 # Each format's class, in the module of its name, and the extensions that it goes by.
 _FORMATS = {
@@ -36,11 +37,11 @@ def create(name: str, options: Mapping[str, Any]) -> Format:
     if name not in _FORMATS:
         raise UsageError(f"There is no format {name!r}. The formats are {', '.join(NAMES)}.")
     kind = _class_of(name)
-    known = [option.name for option in fields(kind)]
-    if unknown := sorted(options.keys() - known):
+    known = {option.name: option.type for option in fields(kind)}
+    if unknown := sorted(options.keys() - known.keys()):
         offered = f"Its options are {', '.join(known)}." if known else "It has none."
         raise UsageError(f"The {name} format has no option {unknown[0]!r}. {offered}")
-    return kind(**options)
+    return kind(**{key: checked(key, value, known[key]) for key, value in options.items()})
 
 
 def detect(file_name: str, head: bytes) -> str | None:

@@ -1,8 +1,9 @@
 """What a format is: it scans plain bytes into records and a survey, and decodes records.
 
-A format is a frozen dataclass whose fields are its options, all plain MessagePack values. It sees
-neither compression nor where the bytes are kept, and text reaches it as UTF-8. It raises
-`BadFileError` with a cause and a remedy; the caller adds the file's name.
+A format is a frozen dataclass whose fields are its options, all plain MessagePack values, whose
+types the registry checks. It sees neither compression nor where the bytes are kept, and text
+reaches it as UTF-8. It raises `BadFileError` with a cause and a remedy; the caller adds the file's
+name.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 
 from shardstream.blocks.columns import Block, Indices
 from shardstream.blocks.spec import Spec
+from shardstream.errors import UsageError
 
 SHARD_BYTES = 4 << 20
 
@@ -84,6 +86,10 @@ class RecordFormat(Format):
     """Records follow one another, and only reading them tells where each begins."""
 
     max_record_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        if not self.max_record_bytes:
+            raise UsageError("max_record_bytes= must be at least 1.")
 
     def header(self, head: bytes, name: str) -> Header:
         """Reads the first MiB of the file called `name`, or all of a shorter one."""

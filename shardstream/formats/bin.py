@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -13,29 +12,30 @@ from shardstream.errors import BadFileError, UsageError
 from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
 from shardstream.formats.npy import Npy
 
+_LONGEST = 1 << 48  # So that a window's size in bytes is far from overflowing.
+
 
 @dataclass(frozen=True)
 class Bin(TableFormat):
     name = "bin"
 
-    dtype: str = ""
+    dtype: Any = None
     length: int = 0
     step: int | None = None
 
     def __post_init__(self) -> None:
         try:
-            dtype = np.dtype(self.dtype or object)
-        except TypeError:
+            dtype = np.dtype(object if self.dtype is None else self.dtype)
+        except (TypeError, ValueError, SyntaxError):
             dtype = np.dtype(object)
         step = self.length if self.step is None else self.step
-        sizes = (self.length, step)
-        if dtype.kind not in "biufc" or not all(isinstance(n, Integral) and n > 0 for n in sizes):
+        if dtype.kind not in "biufc" or not all(0 < n < _LONGEST for n in (self.length, step)):
             raise UsageError(
                 "A bin file does not say what it holds. Give a numeric dtype, a positive length "
                 'and, if you like, a positive step: dtype="uint16", length=1025, step=1024.'
             )
         # Options are stored, so equal ones must be spelled alike and be plain values.
-        vars(self).update(dtype=dtype.str, length=int(self.length), step=int(step))
+        vars(self).update(dtype=dtype.str, step=step)
 
     def scan(self, file: BinaryIO, size: int) -> Table:
         dtype = np.dtype(self.dtype)

@@ -58,22 +58,13 @@ class Csv(RecordFormat):
     names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.delimiter is not None and not re.fullmatch(
-            r"[\0-\t\x1f-!#-~]", str(self.delimiter)
-        ):
+        super().__post_init__()
+        if self.delimiter is not None and not re.fullmatch(r"[\0-\t\x1f-!#-~]", self.delimiter):
             raise UsageError(f"delimiter= is one ASCII character, not {self.delimiter!r}.")
         if self.decimal not in (None, ".", ","):
             raise UsageError(f'decimal= is "." or ",", not {self.decimal!r}.')
-        if not isinstance(self.quoting, bool | None):
-            raise UsageError(f"quoting= is True or False, not {self.quoting!r}.")
-        if not isinstance(self.skip_lines, int | None) or (self.skip_lines or 0) < 0:
-            raise UsageError(f"skip_lines= is a number of lines, not {self.skip_lines!r}.")
-        for option in "null_values", "as_text":
-            vars(self)[option] = _texts(option, getattr(self, option))
-        if self.names is not None:
-            names = vars(self)["names"] = _texts("names", self.names)
-            if not names or len(set(names)) < len(names):
-                raise UsageError("names= needs a different name for each column.")
+        if self.names is not None and not 0 < len(self.names) == len(set(self.names)):
+            raise UsageError("names= needs a different name for each column.")
 
     def header(self, head: bytes, name: str) -> Header:
         quoted = self.quoting is not False
@@ -201,12 +192,6 @@ class Csv(RecordFormat):
         nulls = tuple(value.encode() for value in self.null_values)
         shape = len(context["names"]), context["width"]
         return ord(context["delimiter"]), context["quoted"], context["spaced"], *shape, nulls
-
-
-def _texts(option: str, values: Any) -> tuple[str, ...]:
-    if not isinstance(values, list | tuple | set) or not all(isinstance(v, str) for v in values):
-        raise UsageError(f"{option}= is a list of strings, not {values!r}.")
-    return tuple(sorted(values) if isinstance(values, set) else values)
 
 
 def _shown(text: memoryview) -> str:

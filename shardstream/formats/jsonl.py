@@ -28,7 +28,8 @@ class JsonLines(trees.TreeFormat):
     """How many lists and objects may lie within one another."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_depth, int) or self.max_depth < 1:
+        super().__post_init__()
+        if self.max_depth < 1:
             raise UsageError(f"max_depth must be a positive integer, not {self.max_depth!r}.")
 
     def header(self, head: bytes, name: str) -> Header:

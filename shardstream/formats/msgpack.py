@@ -40,7 +40,8 @@ class MessagePack(trees.TreeFormat):
     """How many lists and maps may lie within one another."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_depth, int) or not 0 < self.max_depth <= _DEEPEST:
+        super().__post_init__()
+        if not 0 < self.max_depth <= _DEEPEST:
             raise UsageError(f"max_depth must be from 1 to {_DEEPEST}, not {self.max_depth!r}.")
 
     def scan(self, data: memoryview, context: Context, final: bool) -> Scan:

@@ -31,11 +31,6 @@ class Request:
         window = options.pop("max_window_bytes", MAX_WINDOW_BYTES)
         if not isinstance(window, int) or not 0 < window <= MAX_WINDOW_BYTES:
             raise UsageError(f"max_window_bytes must be from 1 to 2**31, not {window!r}.")
-        longest = options.get("max_record_bytes", 1)
-        if not isinstance(longest, int) or not 0 < longest < 1 << 63:
-            raise UsageError(
-                f"max_record_bytes must be a positive number of bytes, not {longest!r}."
-            )
         return cls(None if format is None else str(format).lower(), options, encoding, window)
 
     @classmethod

@@ -30,7 +30,14 @@ def test_windows_overlap_across_sections(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"dtype": "uint16"}, {"dtype": "word", "length": 2}, {"dtype": "u2", "length": 0}],
+    [
+        {},
+        {"dtype": "uint16"},
+        {"dtype": "word", "length": 2},
+        {"dtype": "u2", "length": 0},
+        {"dtype": "u2,(", "length": 2},
+        {"dtype": "u2", "length": 2, "step": 2**62},
+    ],
 )
 def test_options_are_needed(tmp_path, options):
     (tmp_path / "a.bin").write_bytes(bytes(8))

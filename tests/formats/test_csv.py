@@ -228,7 +228,7 @@ def test_a_header_narrower_than_every_row_is_not_taken_for_a_title(read):
 
 @pytest.mark.parametrize(
     "options",
-    [{"delimiter": "::"}, {"null_values": "NA"}, {"names": ["a", "a"]}, {"skip_lines": -1}],
+    [{"delimiter": "::"}, {"null_values": [0]}, {"names": ["a", "a"]}, {"skip_lines": -1}],
     ids=str,
 )
 def test_wrong_options_are_named(read, options):

@@ -2,10 +2,14 @@ import io
 import subprocess
 import sys
 import tarfile
+import warnings
+from contextlib import suppress
+from dataclasses import fields
 
 import numpy as np
 import pytest
 
+import shardstream as ss
 from shardstream import formats
 from shardstream.errors import UsageError
 from shardstream.formats import example_encoder
@@ -81,6 +85,30 @@ def test_wrong_names_list_the_right_ones():
         formats.create("xml", {})
     with pytest.raises(UsageError, match=r"no option 'sep'.*delimiter"):
         formats.create("csv", {"sep": ";"})
+
+
+@pytest.mark.parametrize("name", formats.NAMES)
+def test_every_option_is_taken_or_refused_by_name(tmp_path, name):
+    needed = {"dtype": "uint8", "length": 1} if name == "bin" else {}
+    path = tmp_path / "a"
+    path.write_bytes(b"1\n2\n")
+    for option in fields(formats.create(name, needed)):
+        for value in ["1GB", 10**30, -1, 1.5, [1], {"a": 1}, b"no"]:
+            if value != "1GB" or option.name not in ("null_values", "as_text", "names"):
+                with pytest.raises(UsageError, match=f"{option.name}="):
+                    ss.open(path, format=name, **needed | {option.name: value})
+        for value in [0, 2**63 - 1, True, None, ""]:
+            with suppress(ss.ShardstreamError), warnings.catch_warnings(action="ignore"):
+                ds = ss.open(path, format=name, **needed | {option.name: value})
+                assert len(list(ds)) == len(ds)
+
+
+def test_options_become_plain_values():
+    given = {"null_values": "NA", "skip_lines": np.int64(2), "quoting": np.True_}
+    plain = {"null_values": ("NA",), "skip_lines": 2, "quoting": True}
+    assert repr(formats.create("csv", given)) == repr(formats.create("csv", plain))
+    given = {"dtype": np.dtype("<u2"), "length": np.int8(4)}
+    assert vars(formats.create("bin", given)) == {"dtype": "<u2", "length": 4, "step": 4}
 
 
 def test_only_parquet_needs_pyarrow():

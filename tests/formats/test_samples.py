@@ -15,6 +15,7 @@ import zstandard
 
 import shardstream as ss
 from shardstream.errors import BadFileError
+from tests.support import oracles, tfrecord
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardstream.errors.ShardstreamWarning")
 
@@ -57,6 +58,11 @@ def check_parquet(path, ds):
     assert list(ds) == pq.read_table(path).to_pylist()
 
 
+def check_tfrecord(path, ds):
+    payloads = tfrecord.payloads(plain_bytes(path))
+    oracles.check_features(list(ds), list(map(tfrecord.parse, payloads)))
+
+
 def check_webdataset(path, ds):
     with tarfile.open(path) as tar:
         files = [(*m.name.split(".", 1), tar.extractfile(m).read()) for m in tar if m.isfile()]
@@ -78,6 +84,13 @@ def test_counts_and_values(samples, folder):
         if row["expected_records"] == "refuse":
             with pytest.raises(BadFileError, match=path.name):
                 ss.open(path)
+            continue
+        if folder == "tfrecord" and not row["notes"].startswith(("Example;", "SequenceExample;")):
+            with pytest.raises(BadFileError, match="raw=True"):
+                ss.open(path)
+            ds = ss.open(path, raw=True)
+            assert len(ds) == int(row["expected_records"])
+            assert list(ds) == list(tfrecord.payloads(path.read_bytes()))
             continue
         ds = ss.open(path)
         assert len(ds) == int(row["expected_records"]), path.name

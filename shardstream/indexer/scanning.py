@@ -41,6 +41,7 @@ _REASONS = 5
 _LONGEST_RECORD = 2 << 30  # An offset in a shard has 32 bits.
 _FRAMING = 16
 _SURELY_AFFORDABLE = 256 << 20
+_TABLE_GROWTH = 256
 _NO_OFFSETS = np.empty(0, "<u4")
 
 
@@ -262,6 +263,8 @@ class Scanner:
                 cache.make_room(len(data))
                 size += file.write(data)
                 reached = plain.stored_stop(size + 1)
+                if size > max(_SURELY_AFFORDABLE, _TABLE_GROWTH * reached):
+                    raise _bomb(reached, f"{size:,}")
                 self.tick(reached - done)
                 done = reached
             file.seek(0)
@@ -272,10 +275,14 @@ def _check_growth(piece: Piece, stored_bytes: int) -> None:
     """Kilobytes of an archive can hold more records than there is memory to list."""
     needed = 4 * piece.records + 128 * len(piece.skipped)
     if needed > max(_SURELY_AFFORDABLE, 64 * stored_bytes):
-        raise BadFileError(
-            f"its first {stored_bytes:,} bytes expand to {piece.records:,} records, as those of a "
-            "decompression bomb do. If they are meant to, decompress it and open the result."
-        )
+        raise _bomb(stored_bytes, f"{piece.records:,} records")
+
+
+def _bomb(stored_bytes: int, result: str) -> BadFileError:
+    return BadFileError(
+        f"its first {stored_bytes:,} bytes expand to {result}, as those of a decompression bomb "
+        "do. If they are meant to, decompress it and open the result."
+    )
 
 
 def _shard(plain: Stored | Forward, section: Section, checksum: int) -> Shard:

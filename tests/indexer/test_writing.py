@@ -94,7 +94,6 @@ def test_a_users_files_and_the_inputs_are_never_touched(tmp_path):
     assert os.listdir(tmp_path / "other") == ["notes.txt"]
 
 
-@pytest.mark.parametrize("options", [{"format": "npy"}, {"compression": "lz4"}], ids=str)
 def test_a_folder_that_the_source_would_take_in_is_refused(tmp_path):
     corpus = tmp_path / "c[1]"
     corpus.mkdir()
@@ -107,6 +106,7 @@ def test_a_folder_that_the_source_would_take_in_is_refused(tmp_path):
         assert list(ss.open(source).write(corpus / "copy", format="text")) == ["a"]
 
 
+@pytest.mark.parametrize("options", [{"format": "npy"}, {"compression": "lz4"}], ids=str)
 def test_wrong_options_are_refused_before_anything_is_made(tmp_path, options):
     with pytest.raises(UsageError, match=next(iter(options.values()))):
         write(tmp_path / "out", **options)

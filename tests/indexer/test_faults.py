@@ -3,9 +3,6 @@
 import gzip
 import os
 import signal
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,43 +15,8 @@ from shardstream.indexer.indexing import index, open_manifest
 from shardstream.storage.cache import Cache
 from tests.support.corpora import flipped, read_all, scans, write, write_corpus, write_lines
 from tests.support.leaks import no_leaks
+from tests.support.scripts import output, run
 from tests.support.tfrecord import frame
-
-PRELUDE = """
-import os, resource, shutil, signal, sys, threading
-import numpy as np
-from shardstream.errors import ShardstreamError
-from shardstream.indexer.indexing import index, open_manifest
-from shardstream.manifest.reader import Reader
-
-def outcome(work, *arguments):
-    try:
-        print(len(work(*arguments)))
-    except ShardstreamError as error:
-        print(type(error).__name__, error)
-
-def read(source):
-    manifest = open_manifest(source)
-    return Reader(manifest).read(np.random.permutation(len(manifest)))
-"""
-
-
-def run(folder, script, mounts=None):
-    """`mounts` is a shell command for a mount namespace that only the script sees."""
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    if mounts:
-        private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-        if subprocess.run(["env", *private, mounts], cwd=folder, capture_output=True).returncode:
-            pytest.skip("mount namespaces are not allowed here")
-        command = [*private, f'{mounts} && exec "$@"', "sh", *command]
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment)
-
-
-def output(folder, script, mounts=None):
-    done = run(folder, script, mounts)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.splitlines()
 
 
 def read_only(path):

@@ -209,12 +209,14 @@ def test_stats_name_the_slowest_stage(tmp_path, workers):
 def test_no_block_waits_for_the_garbage_collector(tmp_path, stages):
     (tmp_path / "a.jsonl").write_text('{"a": {"b": [1]}}\n{"a": {"b": [1, 2]}}\n' * 50)
     loader = loader_of(stages(ss.open(tmp_path)))
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
+
+    def blocks():
+        return {found for found in gc.get_objects() if Block in type(found).__mro__}
+
+    before = blocks()
+    gc.disable()
     try:
         assert list(loader)
-        gc.collect()
-        assert not [found for found in gc.garbage if isinstance(found, Block)]
+        assert not blocks() - before
     finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
+        gc.enable()

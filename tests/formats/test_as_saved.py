@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 
+import numpy as np
 import pytest
 
 import shardstream as ss
@@ -120,3 +121,21 @@ def test_tables(read, way, delimiter):
 def test_semicolons_with_decimal_commas(read):
     assert read("a.csv", TABLE.replace(",", ";").replace(".", ",")) == ROWS
     assert read("b.csv", "Name;Preis, EUR\nTee;1,5\n") == [{"Name": "Tee", "Preis, EUR": 1.5}]
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "spec", "first"),
+    [
+        ("1", "2.5", "float64", np.float64([1, 1])),
+        ("1", '"x"', "object", [1, 1]),
+        ("null", '"x"', "str | None", [None, None]),
+        ("null", "2.5", "float64 | None", [None, None]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*defaults=")
+def test_a_type_that_shows_after_a_million_records(tmp_path, early, late, spec, first):
+    (tmp_path / "a.jsonl").write_text(f'{{"a": {early}}}\n' * 10**6 + f'{{"a": {late}}}\n')
+    ds = ss.open(tmp_path)
+    batch = next(iter(ds.batch(2)))["a"]
+    assert (repr(ds.spec["a"]), repr(batch)) == (spec, repr(first))
+    assert ds[-1] == {"a": json.loads(late)}

@@ -2,6 +2,7 @@ import gc
 import json
 import locale
 import math
+import weakref
 from decimal import Decimal, localcontext
 
 import msgpack
@@ -305,10 +306,11 @@ def test_samples(samples, name):
 def test_a_block_is_freed_without_the_collector():
     data = dump([{"ids": [1, 2], "any": 1}, {"ids": [3], "any": "a"}])
     spec = JSON.spec(read(JSON, data)[2])
-    gc.collect()
     gc.disable()
     try:
-        JSON.decode(records_of(data, [0], [len(data)]), spec)
-        assert gc.collect() == 0
+        block = JSON.decode(records_of(data, [0], [len(data)]), spec)
+        memory = weakref.ref(block.fields["ids"].items.array.base)
+        del block
+        assert memory() is None
     finally:
         gc.enable()

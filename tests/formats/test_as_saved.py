@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -132,10 +133,10 @@ def test_semicolons_with_decimal_commas(read):
         ("null", "2.5", "float64 | None", [None, None]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*defaults=")
 def test_a_type_that_shows_after_a_million_records(tmp_path, early, late, spec, first):
     (tmp_path / "a.jsonl").write_text(f'{{"a": {early}}}\n' * 10**6 + f'{{"a": {late}}}\n')
-    ds = ss.open(tmp_path)
+    with warnings.catch_warnings(action="ignore"):
+        ds = ss.open(tmp_path)
     batch = next(iter(ds.batch(2)))["a"]
     assert (repr(ds.spec["a"]), repr(batch)) == (spec, repr(first))
     assert ds[-1] == {"a": json.loads(late)}

@@ -93,7 +93,10 @@ def _layout_within(layout: Layout | None, selection: Selection) -> Layout | None
     if layout is None or not selection.count:
         return None
     first, last = selection(np.array([0, selection.count - 1])).tolist()
-    return layout.moved(selection.below(layout.bounds), (last + 1 - first) / selection.total)
+    # Taken all at once, millions of bounds would need hundreds of megabytes on the way.
+    parts = np.array_split(layout.bounds, len(layout.bounds) // 65536 + 1)
+    bounds = np.concatenate([selection.below(part) for part in parts])
+    return layout.moved(bounds, (last + 1 - first) / selection.total)
 
 
 class Slice(Subset):

@@ -26,15 +26,15 @@ from shardstream.errors import (
     UsageError,
     WorkerError,
 )
-from shardstream.indexer.indexing import index
 from shardstream.loader import Loader
-from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.public import Manifest
 from shardstream.sources import (
     chunks,
     concat,
     from_arrays,
     from_generator,
     from_items,
+    index,
     mix,
     open,
     partition,

@@ -1,9 +1,10 @@
-"""The functions that make a Dataset."""
+"""The functions that make a Dataset, and `index`, which readies files to be one."""
 
 import builtins
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,12 +14,16 @@ from shardstream.blocks.structure import from_batch, map_leaves
 from shardstream.blocks.values import numbers, tuple_type
 from shardstream.dataset import Dataset, stage_of
 from shardstream.errors import UsageError
-from shardstream.indexer.indexing import open_manifest
+from shardstream.indexer import indexing
+from shardstream.manifest.public import Manifest
 from shardstream.manifest.reader import Reader
 from shardstream.stages.chunked import Generated
 from shardstream.stages.files import FileChunks, opened
 from shardstream.stages.joins import concatenated, mixed, zipped
 from shardstream.stages.memory import Arrays, Items
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 def open(
@@ -44,7 +49,7 @@ def open(
     >>> list(ss.open("pets.jsonl", defaults={"age": 0}))
     [{'name': 'Rex', 'age': 3}, {'name': 'Tom', 'age': 0}]
     """
-    manifest = open_manifest(
+    manifest = indexing.open_manifest(
         source,
         format=format,
         on_bad=on_bad,
@@ -56,16 +61,40 @@ def open(
     return Dataset(opened(manifest, reader))
 
 
+def index(
+    source: Any,
+    output: str | PathLike[str] | None = None,
+    *,
+    workers: int | str = "auto",
+    executor: "Executor | None" = None,
+    **options: Any,
+) -> Manifest:
+    """Builds or updates the manifest of `source`, scanning only new and changed files.
+
+    Without `output` it goes where `ss.open(source)` looks: `shardstream.manifest` in a writable
+    folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
+    read the files. The options are `format`, `on_bad`, `encoding`, `storage_options` and the
+    format's own, as for `ss.open`.
+
+    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
+    >>> manifest = ss.index("lines.txt", "lines.manifest")
+    >>> len(manifest), ss.open(manifest.path)[1]
+    (2, 'two')
+    """
+    return Manifest(indexing.index(source, output, workers=workers, executor=executor, **options))
+
+
 def chunks(source: Any, size: int, **options: Any) -> Dataset:
     """One element for each run of `size` records of one file, for work on big files piece by piece.
 
-    `start:stop` are positions in `ss.open(source)`. The options are those of `ss.index`.
+    `start:stop` are positions in `ss.open(source)`. The options are `format`, `on_bad`,
+    `encoding`, `storage_options` and the format's own.
 
     >>> _ = Path("lines.txt").write_text("a\\nb\\nc\\n")
     >>> [(c["index"], c["start"], c["stop"]) for c in ss.chunks("lines.txt", 2)]
     [(0, 0, 2), (1, 2, 3)]
     """
-    manifest = open_manifest(source, **options)
+    manifest = indexing.open_manifest(source, **options)
     if manifest.selection:
         raise UsageError(f"{manifest.path} is a part of a split. Cut the chunks, then split those.")
     return Dataset(FileChunks(manifest, whole("size", size)))

@@ -21,8 +21,8 @@ ADAPTERS = {
     "shardstream.keras": ["keras", "jax"],
     "shardstream.hf": ["torch", "accelerate", "transformers"],
 }
-# Methods that the package's other layers or a framework call, and users do not.
-HOOKS = re.compile(r"Manifest\.(?!problems$).*|TrainerMixin\..*|Loader\.on_epoch_begin")
+# Methods that a framework calls, and users do not.
+HOOKS = re.compile(r"TrainerMixin\..*|Loader\.on_epoch_begin")
 
 
 def script_of(page):

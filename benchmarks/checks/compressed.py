@@ -9,6 +9,7 @@ import shardstream as ss
 from benchmarks.checks import harness
 from benchmarks.checks.harness import Row, at_most, equal
 from benchmarks.processes import call
+from shardstream.indexer.indexing import open_manifest
 
 CACHE_BYTES = 2_500_000_000
 FORMS = {
@@ -40,7 +41,7 @@ def epoch(corpus, manifest):
             "once": harness.seen_once(ids, corpus.records),
             "cached": cached,
             "decoded": loader.stats().bytes_decoded,
-            "plain": ss.index(manifest).nbytes,
+            "plain": open_manifest(manifest).nbytes,
         }
 
 

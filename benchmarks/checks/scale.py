@@ -15,6 +15,7 @@ from benchmarks.checks.harness import Row, at_most, equal
 from benchmarks.corpora import Corpus, warm
 from benchmarks.environments import WORK
 from benchmarks.processes import call
+from shardstream.indexer.indexing import open_manifest
 from shardstream.manifest.writer import write_manifest
 
 HUGE = 10**10
@@ -57,7 +58,7 @@ def synthesise(folder):
     read a shard at a time.
     """
     np.zeros((HUGE // SYNTHETIC_FILES, 512), np.uint16).tofile(folder / "tokens.bin")
-    one = ss.index(folder / "tokens.bin", folder / "one.manifest", dtype="uint16", length=512)
+    one = open_manifest(folder / "tokens.bin", dtype="uint16", length=512)
     files = repeat(one.indexed(0), SYNTHETIC_FILES)
     write_manifest(str(folder / "huge.manifest"), one.storage, one.settings, files)
     yield {}

@@ -22,7 +22,6 @@ def command(source: tuple[str, ...], how: options.How, as_json: bool) -> None:
     Example:
       shardstream verify corpus/
     """
-    del how["on_bad"]  # Bytes are compared, and no record is judged.
     manifest, differences = verify(source, **how)
     facts = facts_of(manifest)
     if as_json:

@@ -9,6 +9,7 @@ from shardstream.errors import MissingFileError, UsageError
 from shardstream.manifest.container import MAGIC
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME, name_of
+from shardstream.manifest.public import unwrapped
 from shardstream.storage.files import Storage
 from shardstream.storage.store import File, is_url
 
@@ -69,7 +70,7 @@ def find(source: Any, storage: Storage) -> Found:
 
 
 def _parts(source: Any) -> list[str | Manifest]:
-    if isinstance(source, Manifest):
+    if isinstance(source := unwrapped(source), Manifest):
         return [source]
     if isinstance(source, str | bytes | os.PathLike):
         if not os.fspath(source):

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from shardstream.arguments import one_of, worker_count
 from shardstream.errors import BadFileError, MissingFileError, ShardstreamWarning, UsageError
 from shardstream.indexer.finding import find, is_manifest, some
 from shardstream.indexer.request import Request
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.model import Indexed, Settings
 from shardstream.manifest.paths import MANIFEST_NAME, name_of
+from shardstream.manifest.public import unwrapped
 from shardstream.manifest.writer import write_manifest
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.files import Storage
 from shardstream.storage.store import File, is_url
 from shardstream.workers.cores import usable_cores
@@ -25,18 +27,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("shardstream")
 
 
-def open_manifest(
-    source: Any,
-    *,
-    format: str | None = None,
-    on_bad: str = "error",
-    encoding: str = "utf-8",
-    storage_options: Mapping[str, Any] | None = None,
-    **format_options: Any,
-) -> Manifest:
+def open_manifest(source: Any, **how: Any) -> Manifest:
     """A manifest of `source`: one that is there already, or a new one in the user's cache."""
-    request = Request.of(format, encoding, format_options)
-    return _Indexer(source, request, on_bad, storage_options).open()
+    return _Indexer(source, **how).open()
 
 
 def index(
@@ -45,56 +38,35 @@ def index(
     *,
     workers: int | str = "auto",
     executor: "Executor | None" = None,
-    format: str | None = None,
-    on_bad: str = "error",
-    encoding: str = "utf-8",
-    storage_options: Mapping[str, Any] | None = None,
-    **format_options: Any,
+    **how: Any,
 ) -> Manifest:
-    """Builds or updates the manifest of `source`, scanning only new and changed files.
-
-    Without `output` it goes where `ss.open(source)` looks: `shardstream.manifest` in a writable
-    folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
-    read the files. The other arguments are those of `ss.open`.
-
-    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
-    >>> manifest = ss.index("lines.txt", "lines.manifest")
-    >>> len(manifest), ss.open(manifest.path)[1]
-    (2, 'two')
-    """
-    if workers == "auto":
-        workers = usable_cores()
-    if not isinstance(workers, int) or workers < 0:
-        raise UsageError(f'workers must be a number, 0 or more, or "auto", not {workers!r}.')
-    request = Request.of(format, encoding, format_options)
-    indexer = _Indexer(source, request, on_bad, storage_options)
-    return indexer.index(os.fspath(output) if output else None, max(workers, 1), executor)
+    """The work of `ss.index`."""
+    count = usable_cores() if worker_count(workers) == "auto" else max(int(workers), 1)
+    return _Indexer(source, **how).index(os.fspath(output) if output else None, count, executor)
 
 
-def last_manifest(
-    source: Any,
-    storage_options: Mapping[str, Any] | None = None,
-    *,
-    format: str | None = None,
-    encoding: str = "utf-8",
-    **format_options: Any,
-) -> tuple[Manifest, list[str]]:
+def last_manifest(source: Any, **how: Any) -> tuple[Manifest, list[str]]:
     """The manifest of `source` as it was last written, and the data files that it does not name."""
-    request = Request.of(format, encoding, format_options)
-    return _Indexer(source, request, "error", storage_options).last()
+    return _Indexer(source, **how).last()
 
 
 class _Indexer:
     def __init__(
-        self, source: Any, request: Request, on_bad: str, options: Mapping[str, Any] | None
+        self,
+        source: Any,
+        *,
+        format: str | None = None,
+        on_bad: str = "error",
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+        **format_options: Any,
     ) -> None:
-        if on_bad not in ("error", "skip"):
-            raise UsageError(f'on_bad must be "error" or "skip", not {on_bad!r}.')
-        self._skip = on_bad == "skip"
-        reuse = isinstance(source, Manifest) and options is None
-        self._storage = source.storage if reuse else Storage(options)
+        self._request = Request.of(format, encoding, format_options)
+        self._skip = one_of("on_bad", on_bad, "error", "skip") == "skip"
+        source = unwrapped(source)
+        reuse = isinstance(source, Manifest) and storage_options is None
+        self._storage = source.storage if reuse else Storage(storage_options)
         self._found = find(source, self._storage)
-        self._request = request
         self._others: list[str] = []
 
     def open(self) -> Manifest:
@@ -174,7 +146,7 @@ class _Indexer:
     def _in_cache(self) -> str:
         request = self._request
         options = sorted(request.options.items())
-        key = key_of(self._found.names, request.format, options, request.encoding)
+        key = hashed_name(self._found.names, request.format, options, request.encoding)
         return Cache.configured().path("manifests", f"{key}.manifest")
 
     def _output(self, output: str) -> str:

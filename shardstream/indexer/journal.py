@@ -16,7 +16,7 @@ import numpy as np
 from shardstream import _core
 from shardstream.manifest.container import VERSION, pack, unpack
 from shardstream.manifest.model import Indexed, Settings, Shard, Skipped
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.store import File
 from shardstream.storage.writing import locked, writing
 
@@ -81,7 +81,7 @@ class Journal:
 def journal_for(target: str, settings: Settings, skip: bool) -> Iterator[Journal]:
     """It is removed once the block has run to its end."""
     cache = Cache.configured()
-    path = cache.path("manifests", f"{key_of(VERSION, target, settings, skip)}.journal")
+    path = cache.path("manifests", f"{hashed_name(VERSION, target, settings, skip)}.journal")
     with ExitStack() as stack:
         try:
             cache.prepare("manifests")

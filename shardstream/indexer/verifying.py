@@ -1,6 +1,5 @@
 """Checking every byte of a corpus against its manifest. No cache is believed."""
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Any, NamedTuple
@@ -31,9 +30,9 @@ class Verdict(NamedTuple):
     """In corpus order. There are none if the files are as they were indexed."""
 
 
-def verify(source: Any, *, storage_options: Mapping[str, Any] | None = None, **how: Any) -> Verdict:
+def verify(source: Any, **how: Any) -> Verdict:
     """Compares `source` with its manifest as it was last written. `how` is as for `ss.open`."""
-    manifest, unlisted = last_manifest(source, storage_options, **how)
+    manifest, unlisted = last_manifest(source, **how)
     manifest.check()
     tasks = []
     for number in range(manifest.file_count):

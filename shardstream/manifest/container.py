@@ -17,7 +17,7 @@ import numpy as np
 from shardstream import _core
 from shardstream.blocks.columns import Array
 from shardstream.errors import BadFileError, ShardstreamError
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.files import Storage, unreadable
 from shardstream.storage.store import is_url
 
@@ -160,7 +160,7 @@ class Container:
         packed = self._store.read(self.path, start, size)
         self.require(_core.crc32c(packed) == checksum)
         self._cache = Cache.configured()
-        self._mirror = f"{self._cache.prepare('manifests')}{key_of(packed)}.mirror"
+        self._mirror = f"{self._cache.prepare('manifests')}{hashed_name(packed)}.mirror"
         with self._cache.writing(), open(self._mirror, "a+b") as mirror:
             mirror.truncate(start - _PREAMBLE.size)
             mapping = _core.Mapping(mirror.fileno(), 0, start - _PREAMBLE.size, False)

@@ -17,24 +17,13 @@ from shardstream.manifest.container import Container, Table, unpack
 from shardstream.manifest.model import FileRow, Indexed, Notes, Settings, Shard, Skipped
 from shardstream.manifest.paths import absolute, folder_of
 from shardstream.manifest.writer import write_manifest
-from shardstream.storage.cache import key_of
+from shardstream.storage.cache import hashed_name
 from shardstream.storage.compression import COMPRESSIONS
 from shardstream.storage.files import Storage
 from shardstream.storage.store import File, is_url
 
 
 class Manifest:
-    """An indexed corpus. `len()` is its number of records, and `ss.open` takes it as a source.
-
-    `ss.index` makes one. Users need only `path`, `spec`, `file_count`, `bad_records`, `problems`
-    and `passed_over`: the other members serve the rest of the package.
-
-    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
-    >>> manifest = ss.index("lines.txt")
-    >>> len(manifest), manifest.file_count, list(ss.open(manifest))
-    (2, 1, ['one', 'two'])
-    """
-
     def __init__(self, path: str, storage: Storage | None = None) -> None:
         self.storage = storage or Storage()
         self.path = path
@@ -78,9 +67,6 @@ class Manifest:
     def __len__(self) -> int:
         return self._length
 
-    def __repr__(self) -> str:
-        return f"<Manifest of {len(self):,} records in {self.file_count:,} files: {self.path}>"
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.digest, self.storage)
 
@@ -116,7 +102,7 @@ class Manifest:
     @property
     def moved(self) -> bool:
         """Whether it is no longer in the folder that it was written in."""
-        return bool(self._home != key_of(folder_of(self.path)))
+        return bool(self._home != hashed_name(folder_of(self.path)))
 
     def file_path(self, number: int) -> str:
         row, after = self._file_rows(number)
@@ -158,13 +144,7 @@ class Manifest:
         return list(map(Skipped, records.tolist(), offsets.tolist()))
 
     def problems(self) -> Iterator[BadRecordError]:
-        """The first few records that were skipped in each file.
-
-        >>> _ = Path("numbers.jsonl").write_text("1\\noops\\n3\\n")
-        >>> manifest = ss.index("numbers.jsonl", on_bad="skip")
-        >>> [(error.record, error.offset) for error in manifest.problems()]
-        [(1, 2)]
-        """
+        """The first few records that were skipped in each file."""
         starts = self._files.whole()[:, FileRow._fields.index("skipped")]
         for number in np.flatnonzero(np.diff(starts)).tolist():
             for bad, reason in zip(

@@ -18,7 +18,7 @@ from shardstream.errors import BadFileError, MissingFileError, ShardstreamWarnin
 from shardstream.formats.base import SHARD_BYTES, Context, Section, TableFormat
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.model import Shard
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.compression import EntryPoint
 from shardstream.storage.files import unreadable
 from shardstream.storage.plain import Forward
@@ -129,7 +129,7 @@ class Supply:
         return self._packed or source.remote or bool(source.layers)
 
     def key(self, source: Source, shard: Shard) -> str:
-        return key_of(source.version, shard[:4], self._form)
+        return hashed_name(source.version, shard[:4], self._form)
 
     def has(self, source: Source, key: str, ask: bool = True) -> bool:
         """Whether the shard is cached, where it then stays longest. `ask` allows a request."""

@@ -12,7 +12,7 @@ from shardstream.blocks.columns import Indices
 from shardstream.manifest.container import ContainerWriter, pack, unpack
 from shardstream.manifest.model import FileRow, Indexed, Notes, Settings
 from shardstream.manifest.paths import folder_of, relative
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.compression import COMPRESSIONS
 from shardstream.storage.files import Storage
 from shardstream.storage.store import is_url
@@ -135,7 +135,7 @@ class _Tables:
                 "settings": self._settings._asdict(),
                 "chosen": chosen,
                 "digest": self._digest.hexdigest(),
-                "home": key_of(self._folder),
+                "home": hashed_name(self._folder),
                 "records": self._records,
                 "plain_bytes": self._plain_bytes,
                 "stored_bytes": self._stored_bytes,

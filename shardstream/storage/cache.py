@@ -173,7 +173,7 @@ class Cache:
         return found
 
 
-def key_of(*parts: object) -> str:
+def hashed_name(*parts: object) -> str:
     """A name for an entry that depends on these plain values."""
     from hashlib import blake2b
 

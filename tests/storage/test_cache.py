@@ -6,25 +6,25 @@ from pathlib import Path
 import pytest
 
 from shardstream.errors import StorageError, UsageError
-from shardstream.storage.cache import Cache, key_of
+from shardstream.storage.cache import Cache, hashed_name
 from tests.support.corpora import flipped
 
 ENTRY = 8192
 
 
 def put(cache, number):
-    return cache.put(key_of(number), [memoryview(bytes([number]) * (ENTRY - 4))])
+    return cache.put(hashed_name(number), [memoryview(bytes([number]) * (ENTRY - 4))])
 
 
 def kept(cache):
-    return [number for number in range(256) if cache.get(key_of(number)) is not None]
+    return [number for number in range(256) if cache.get(hashed_name(number)) is not None]
 
 
 def test_what_was_requested_last_is_evicted_last(cache):
     shards = Cache(str(cache), 5 * ENTRY)
     for number in range(30):
         put(shards, number)
-        shards.touch(key_of(0))
+        shards.touch(hashed_name(0))
         assert shards.contents().shard_bytes <= shards.limit
     assert {0, 28, 29} <= set(kept(shards)) <= {0, 26, 27, 28, 29}
 
@@ -48,7 +48,7 @@ def test_an_entry_over_the_limit_is_given_but_not_kept(cache):
 def test_an_entry_that_a_crash_spoilt_is_a_miss(cache, harm):
     shards = Cache(str(cache), 10**6)
     put(shards, 1)
-    path = Path(shards.path("shards", key_of(1)))
+    path = Path(shards.path("shards", hashed_name(1)))
     path.write_bytes(harm(path.read_bytes()))
     assert kept(shards) == []
     put(shards, 1)

@@ -1,0 +1,61 @@
+"""What users see of a manifest. These few names are kept for good; those behind them are not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shardstream.errors import BadRecordError
+from shardstream.manifest import manifest
+
+
+class Manifest:
+    """What `ss.index` gives. `len()` is its number of records, and `ss.open` takes it as a source.
+
+    >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
+    >>> manifest = ss.index("lines.txt")
+    >>> len(manifest), manifest.file_count, list(ss.open(manifest))
+    (2, 1, ['one', 'two'])
+    """
+
+    def __init__(self, inner: manifest.Manifest) -> None:
+        self._inner = inner
+        self._passed_over = inner.passed_over
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __repr__(self) -> str:
+        return f"<Manifest of {len(self):,} records in {self.file_count:,} files: {self.path}>"
+
+    @property
+    def path(self) -> str:
+        """Where it is stored: an absolute path, or a URL."""
+        return self._inner.path
+
+    @property
+    def file_count(self) -> int:
+        """How many files the corpus has."""
+        return self._inner.file_count
+
+    @property
+    def bad_records(self) -> int:
+        """How many records `on_bad="skip"` left out."""
+        return self._inner.bad_records
+
+    @property
+    def passed_over(self) -> list[str]:
+        """The paths that lay among the files when they were looked for, and are not data."""
+        return list(self._passed_over)
+
+    def problems(self) -> Iterator[BadRecordError]:
+        """The first few records that were left out of each file.
+
+        >>> _ = Path("numbers.jsonl").write_text("1\\noops\\n3\\n")
+        >>> manifest = ss.index("numbers.jsonl", on_bad="skip")
+        >>> [(error.record, error.offset) for error in manifest.problems()]
+        [(1, 2)]
+        """
+        return self._inner.problems()
+
+
+def unwrapped(source: Any) -> Any:
+    return source._inner if isinstance(source, Manifest) else source

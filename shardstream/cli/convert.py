@@ -6,6 +6,7 @@ from shardstream.cli import options
 from shardstream.cli.output import facts_of, print_facts
 from shardstream.indexer.copying import convert
 from shardstream.indexer.indexing import open_manifest
+from shardstream.indexer.placing import local_folder
 
 
 @click.command("convert")
@@ -23,5 +24,5 @@ def command(source: tuple[str, ...], output: str, how: options.How, as_json: boo
     Example:
       shardstream convert 'c4/*.json.gz' -o c4-seekable/
     """
-    folder = options.local_folder(output)
+    folder = local_folder(output)  # Before the scan.
     print_facts(facts_of(convert(open_manifest(source, **how), folder)), as_json)

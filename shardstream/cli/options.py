@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
@@ -16,8 +15,6 @@ from shardstream.errors import MissingExtraError, UsageError, WorkerError
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.reader import Reader
 from shardstream.stages.files import opened
-from shardstream.storage.files import LOCAL
-from shardstream.storage.store import is_url
 
 Command: TypeAlias = Callable[..., None]
 How: TypeAlias = dict[str, Any]
@@ -103,17 +100,6 @@ def reading(command: Command) -> Command:
 
 def dataset_of(manifest: Manifest) -> Dataset:
     return Dataset(opened(manifest, Reader(manifest)))
-
-
-def local_folder(text: str) -> Path:
-    if is_url(text):
-        raise UsageError("Only local folders can be written. Write one, then upload it whole.")
-    if not text:
-        raise UsageError("The path of the folder is empty.")
-    folder = Path(LOCAL.resolve(text))
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file. Name a folder.")
-    return folder
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME
 from shardstream.order.selections import Listed, Selection, Span, listed
 from shardstream.stages.ordering import Part
-from shardstream.storage.writing import locked, writing
+from shardstream.storage.writing import alone, writing
 
 
 def path_of(folder: Path, name: str) -> Path:
@@ -38,14 +38,9 @@ def check_places(corpus: Manifest, folder: Path, names: Collection[str]) -> None
 
 
 def save(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
-    lock = folder / ".split.lock"
-    with writing(str(folder), "Choose a folder that is writable and has room."):
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(str(lock)):
-            try:
-                _replace(corpus, parts, folder, export)
-            finally:
-                lock.unlink()
+    remedy = "Choose a folder that is writable and has room."
+    with writing(str(folder), remedy), alone(folder / ".split.lock"):
+        _replace(corpus, parts, folder, export)
     _warn_of_others(corpus, folder, parts, export)
 
 

@@ -12,7 +12,7 @@ from shardstream.cli import options, parts
 from shardstream.cli.output import print_json, print_table
 from shardstream.dataset import Dataset
 from shardstream.indexer.indexing import open_manifest
-from shardstream.indexer.publishing import check_outside
+from shardstream.indexer.placing import check_apart, local_folder
 from shardstream.storage.store import is_url
 
 # A name is that of a file, and must not pass for a folder's own manifest or for another part's.
@@ -66,10 +66,10 @@ def command(
       shardstream split corpus/ train=rest val=1000 test=1000 --group user -o splits/
     """
     source, sizes = _parse(arguments)
-    folder = options.local_folder(output)
+    folder = local_folder(output)
     manifest = open_manifest(source, **how)
     for name in sizes if export else ():  # Before the pass that a key takes.
-        check_outside(folder / name, manifest.searched)
+        check_apart(folder / name, (), manifest)
     parts.check_places(manifest, folder, sizes)
     with options.executor_at(scheduler) as executor:
         datasets = options.dataset_of(manifest).split(

@@ -18,7 +18,7 @@ from shardstream.stages.local import Expansion, Local, Piece
 from shardstream.stages.ordering import Shuffle, Subset
 from shardstream.stages.reading import Reading
 from shardstream.storage.store import is_url
-from shardstream.storage.writing import locked, writing
+from shardstream.storage.writing import alone, writing
 
 _ORDER = "Order the stages as open → map → filter → pack → counted → shuffle → random_map → batch."
 _SPOT_CHECKS = 8
@@ -126,10 +126,7 @@ def counted(root: Stage, path: Any, key: Any, how: Pass) -> Stage:
         folder, name = os.path.split(path)
         if stored is None or os.access(folder, os.W_OK):
             with writing(*saving):  # Of several ranks, the first counts and the others wait here.
-                os.makedirs(folder, exist_ok=True)
-                lock = os.path.join(folder, f".{name}.lock")
-                stack.enter_context(locked(lock))
-                stack.callback(os.unlink, lock)
+                stack.enter_context(alone(os.path.join(folder, f".{name}.lock")))
             stored = read_counts(path)
         counter = _Counter(how, str(key), stored or {})
         stage = counter.rebuilt(root)

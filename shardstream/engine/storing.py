@@ -44,11 +44,10 @@ def write(
     if Trait.ENDLESS in root.traits:
         exact_length(root, "write")
 
-    def pieces() -> Iterator[writing.Piece]:
+    def pieces() -> Iterator[writing.Encoded]:
         for block in how.blocks(_Encode(root, format, compression)):
             yield from block.elements()
 
-    manifests = [stage.manifest for stage in walk(root) if isinstance(stage, Indexed)]
     return writing.write(
         pieces,
         folder,
@@ -56,8 +55,7 @@ def write(
         compression=compression,
         stamp=_stamp(root, format, key),
         agrees=lambda manifest: root.length in (None, len(manifest)),
-        searched=[part for manifest in manifests for part in manifest.searched],
-        inputs=(file.path for manifest in manifests for file in manifest.files),
+        sources=[stage.manifest for stage in walk(root) if isinstance(stage, Indexed)],
     )
 
 

@@ -7,7 +7,7 @@ import hashlib
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, pairwise
 from pathlib import Path
@@ -21,7 +21,8 @@ from shardstream.errors import ShardstreamWarning, UsageError
 from shardstream.formats import subsets
 from shardstream.formats.base import RecordFormat
 from shardstream.indexer.indexing import index
-from shardstream.indexer.publishing import Folder, publish
+from shardstream.indexer.placing import Folder
+from shardstream.indexer.publishing import publish
 from shardstream.indexer.writing import SUFFIXES, Frame, check_count, compress, save
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME, folder_of, name_of
@@ -85,7 +86,7 @@ def _options_of_part(manifest: Manifest, files: Iterable[int]) -> dict[str, Any]
 def _copy(
     manifest: Manifest,
     folder: Folder,
-    files: dict[int, Any],
+    files: Mapping[int, str | None],
     copy: Callable[[Source, Path], None],
     stamp: str,
     records: int,
@@ -112,14 +113,7 @@ def _copy(
         check_count(copied, records)
 
     stamp = f"{manifest.digest}/{stamp}"
-    return publish(
-        folder,
-        fill,
-        stamp=stamp,
-        inputs=[*inputs, manifest.path],
-        searched=manifest.searched,
-        replace=False,
-    )
+    return publish(folder, fill, stamp=stamp, sources=[manifest], names=names, replace=False)
 
 
 def _plain_path(path: str) -> str:

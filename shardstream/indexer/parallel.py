@@ -3,16 +3,16 @@
 Drivers, which are threads that mostly wait, hand the work to an executor and piece it together.
 """
 
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from shardstream.indexer.journal import Journal
+from shardstream.indexer.progress import progress
 from shardstream.indexer.scanning import PIECE_BYTES, Large, Piece, Scanner
 from shardstream.manifest.model import Indexed
 from shardstream.storage.store import File, is_url
@@ -117,17 +117,3 @@ class _Run:
             self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         return future
-
-
-@contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that tells it of more bytes. Only a terminal sees the bar."""
-    if not (sys.stderr and sys.stderr.isatty()) or total < PIECE_BYTES:
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
-
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -7,19 +7,15 @@ receipt in it lists what was written, and nothing that is not on a receipt is ev
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from shardstream.errors import BadFileError, MissingFileError, StaleManifestError, UsageError
 from shardstream.indexer.indexing import open_manifest
+from shardstream.indexer.placing import Folder, check_apart, local_folder, warn_if_among
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME
-from shardstream.storage.store import is_url
-from shardstream.storage.writing import locked, writing
-
-Folder: TypeAlias = str | os.PathLike[str]
+from shardstream.storage.writing import alone, writing
 
 _RECEIPT = ".shardstream-receipt.json"
 
@@ -30,27 +26,32 @@ def publish(
     *,
     stamp: str,
     agrees: Callable[[Manifest], bool] = lambda manifest: True,
-    inputs: Iterable[str],
-    searched: Iterable[str],
+    sources: Sequence[Manifest],
+    names: Sequence[str],
     replace: bool,
 ) -> Manifest:
     """Has `fill` put files and a manifest in a new folder, which becomes `folder`.
 
     An earlier result with the same `stamp` is kept if it `agrees`. One with another stamp is
-    refused, unless `replace`. `inputs` are the source's files, and `searched` its folders.
+    refused, unless `replace`. `names` are those of the files, or of the first of a series.
     """
-    final = _destination(folder, inputs)
-    check_outside(final, searched)
+    final = local_folder(folder)
+    if os.path.ismount(final) or final == Path.cwd():
+        raise UsageError(f"{final} cannot be renamed into place. Name a new folder inside it.")
+    for source in sources:
+        check_apart(final, names, source)
     draft, old, lock = (
         final.with_name(f".{final.name}.{end}") for end in ("partial", "old", "lock")
     )
-    with writing(str(final), "Free some space, or choose another folder."), _alone(lock):
+    with writing(str(final), "Free some space, or choose another folder."), alone(lock):
         _remove(draft, old)
         earlier = _stamp_of(final)
         if earlier == stamp and (manifest := _reopened(final)) is not None and agrees(manifest):
             return manifest
         if earlier not in (None, stamp) and not replace:
             raise UsageError(f"{final} holds another corpus. Delete it, or choose another folder.")
+        for source in sources:
+            warn_if_among(final, source)
         try:
             draft.mkdir()
             fill(draft)
@@ -61,42 +62,6 @@ def publish(
         finally:
             _remove(draft, old)
         return open_manifest(final / MANIFEST_NAME)
-
-
-def check_outside(folder: Path, searched: Iterable[str]) -> None:
-    """Refuses a folder that the source's own folders or patterns would take in."""
-    for part in searched:
-        if not is_url(part) and (
-            folder.is_relative_to(part)
-            or any(path.match(part) for path in (folder, *folder.parents))
-        ):
-            raise UsageError(
-                f"{folder} is within {part}, whose corpus would then hold its records twice. "
-                "Choose a folder outside it."
-            )
-
-
-def _destination(folder: Folder, inputs: Iterable[str]) -> Path:
-    if is_url(os.fspath(folder)):
-        raise UsageError("Only local folders can be written. Write one, then upload it whole.")
-    final = Path(os.fspath(folder).removeprefix("file://")).expanduser().resolve()
-    if os.path.ismount(final) or final == Path.cwd():
-        raise UsageError(f"{final} cannot be renamed into place. Name a new folder inside it.")
-    if final.exists():
-        for path in inputs:
-            if not is_url(path) and Path(path).resolve().is_relative_to(final):
-                raise UsageError(f"{final} holds the input {path}. Choose another folder.")
-    return final
-
-
-@contextmanager
-def _alone(lock: Path) -> Iterator[None]:
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with locked(str(lock)):
-        try:
-            yield
-        finally:
-            lock.unlink()
 
 
 def _remove(*folders: Path) -> None:
@@ -120,8 +85,6 @@ def _seal(draft: Path, stamp: str) -> None:
 
 def _stamp_of(folder: Path) -> str | None:
     """That of the result which the folder holds, or None if it is missing or empty."""
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file. Name a new or empty folder.")
     if not folder.exists() or not (entries := os.listdir(folder)):
         return None
     try:

@@ -10,7 +10,7 @@ from shardstream import _core
 from shardstream.errors import BadFileError, MissingFileError, StaleManifestError, StorageError
 from shardstream.formats.base import SHARD_BYTES
 from shardstream.indexer.indexing import last_manifest
-from shardstream.indexer.parallel import progress
+from shardstream.indexer.progress import progress
 from shardstream.manifest.manifest import Manifest
 from shardstream.storage.plain import Forward
 from shardstream.storage.stored import Stored

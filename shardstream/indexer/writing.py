@@ -5,7 +5,7 @@ members. Its bytes depend on the pieces alone, wherever those were made.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from shardstream.blocks.columns import Block
 from shardstream.errors import BadFileError, UsageError
 from shardstream.formats import encoders
 from shardstream.indexer.indexing import index
-from shardstream.indexer.publishing import Folder, publish
+from shardstream.indexer.placing import Folder
+from shardstream.indexer.publishing import publish
 from shardstream.manifest.manifest import Manifest
 from shardstream.manifest.paths import MANIFEST_NAME
 
@@ -29,37 +30,39 @@ class Frame(NamedTuple):
     plain_size: int
 
 
-class Piece(NamedTuple):
+class Encoded(NamedTuple):
     """Whole records, ready for a file."""
 
     frames: list[Frame]
     records: int
 
 
-def encode_piece(block: Block, format: str, compression: str | None) -> Piece:
-    return Piece(compress(encoders.encode(block, format), compression), len(block))
+def encode_piece(block: Block, format: str, compression: str | None) -> Encoded:
+    return Encoded(compress(encoders.encode(block, format), compression), len(block))
 
 
 def write(
-    pieces: Callable[[], Iterable[Piece]],
+    pieces: Callable[[], Iterable[Encoded]],
     folder: Folder,
     *,
     format: str,
     compression: str | None,
     stamp: str,
     agrees: Callable[[Manifest], bool],
-    inputs: Iterable[str] = (),
-    searched: Iterable[str] = (),
+    sources: Sequence[Manifest] = (),
 ) -> Manifest:
     """Stores `pieces()`, unless `folder` has an earlier result of this `stamp` that `agrees`."""
     if compression not in SUFFIXES:
         raise UsageError(f'compression must be "zstd", "gzip" or None, not {compression!r}.')
     suffix = encoders.extension(format) + SUFFIXES[compression]
 
+    def name(number: int) -> str:
+        return f"part-{number:06}{suffix}"
+
     def fill(draft: Path) -> None:
         remaining, records = iter(pieces()), 0
 
-        def one_file(first: Piece) -> Iterator[Frame]:
+        def one_file(first: Encoded) -> Iterator[Frame]:
             nonlocal records
             size = 0
             for piece in chain([first], remaining):
@@ -69,14 +72,14 @@ def write(
                 if size >= FILE_BYTES:
                     return
 
-        firsts = chain([next(remaining, Piece([], 0))], remaining)
+        firsts = chain([next(remaining, Encoded([], 0))], remaining)
         for number, first in enumerate(firsts):
-            save(draft / f"part-{number:06}{suffix}", one_file(first), compression)
+            save(draft / name(number), one_file(first), compression)
         check_count(index(draft, draft / MANIFEST_NAME, format=format), records)
 
     stamp = f"{stamp}{suffix}"
     return publish(
-        folder, fill, stamp=stamp, agrees=agrees, inputs=inputs, searched=searched, replace=True
+        folder, fill, stamp=stamp, agrees=agrees, sources=sources, names=[name(0)], replace=True
     )
 
 

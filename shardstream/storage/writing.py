@@ -65,6 +65,17 @@ def locked(path: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def alone(lock: str | os.PathLike[str]) -> Iterator[None]:
+    """Others wait until the block ends. The lock's folder is made, and its file does not stay."""
+    os.makedirs(os.path.dirname(lock), exist_ok=True)
+    with locked(os.fspath(lock)):
+        try:
+            yield
+        finally:
+            os.unlink(lock)
+
+
+@contextmanager
 def writing(what: str, remedy: str) -> Iterator[None]:
     """Turns the system's refusals into messages."""
     try:

@@ -121,7 +121,7 @@ def test_a_lists_order_its_encoding_and_its_bad_records(tmp_path):
         source = open_manifest(paths, encoding="utf-16", on_bad="skip")
         convert(source, tmp_path / "whole")
         assert elements(open_manifest(tmp_path / "whole")) == ["é", "b", "a"]
-    part = export(source, np.array([0, 2]), tmp_path / "part")
+        part = export(source, np.array([0, 2]), tmp_path / "part")
     assert (elements(part), part.bad_records) == (["é", "a"], 0)
 
 

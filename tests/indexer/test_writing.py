@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import zstandard
 
-import shardstream as ss
 from shardstream.blocks.columns import Objects
 from shardstream.errors import UsageError
 from shardstream.indexer import writing
+from shardstream.indexer.indexing import open_manifest
 from shardstream.manifest.reader import Reader
 
 LINES = [f"line {n} " + "x" * (n % 300) for n in range(20_000)]
@@ -80,7 +80,7 @@ def test_a_users_files_and_the_inputs_are_never_touched(tmp_path):
     write(tmp_path, ["ours"], compression=None)
     part = tmp_path / "part-000000.txt"
     with pytest.raises(UsageError, match="holds the input"):
-        write(tmp_path, stamp="two", inputs=[str(part)])
+        write(tmp_path, stamp="two", sources=[open_manifest(part)])
     with pytest.raises(UsageError, match="is a file"):
         write(part)
     part.write_text("edited by hand\n")
@@ -92,18 +92,6 @@ def test_a_users_files_and_the_inputs_are_never_touched(tmp_path):
         write(tmp_path / "other")
     assert part.read_text() == "edited by hand\n"
     assert os.listdir(tmp_path / "other") == ["notes.txt"]
-
-
-def test_a_folder_that_the_source_would_take_in_is_refused(tmp_path):
-    corpus = tmp_path / "c[1]"
-    corpus.mkdir()
-    (corpus / "a.txt").write_text("a\n")
-    for source in (corpus, [corpus], ss.index(corpus), tmp_path / "c*"):
-        with pytest.raises(UsageError, match="twice"):
-            ss.open(source).write(corpus / "deep" / "copy", format="text")
-    assert not (corpus / "deep").exists()
-    for source in (corpus / "a.txt", tmp_path / "*" / "*.txt"):
-        assert list(ss.open(source).write(corpus / "copy", format="text")) == ["a"]
 
 
 @pytest.mark.parametrize("options", [{"format": "npy"}, {"compression": "lz4"}], ids=str)

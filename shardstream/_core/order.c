@@ -99,6 +99,22 @@ bool permute(const int64_t *positions, size_t count, Shuffles shuffles, int64_t 
     return true;
 }
 
+/* Searches go side by side and without branches, which shuffled values would mispredict. */
+bool runs_at(const int64_t *bounds, size_t size, const int64_t *values, size_t count,
+             int64_t *out) {
+    for (size_t first = 0; first < count; first += LANES) {
+        size_t stop = MIN(first + LANES, count);
+        for (size_t i = first; i < stop; i++) {
+            if (!size || values[i] < bounds[0] || values[i] >= bounds[size - 1]) return false;
+            out[i] = 0;
+        }
+        for (size_t left = size - 1, half; (half = left / 2); left -= half)
+            for (size_t i = first; i < stop; i++)
+                out[i] += half & -(bounds[out[i] + half] <= values[i]);
+    }
+    return true;
+}
+
 bool scale(const int64_t *values, size_t count, int64_t multiplier, int64_t addend, int64_t divisor,
            int64_t *out) {
     if (multiplier < 0 || addend < 0 || divisor <= 0) return false;

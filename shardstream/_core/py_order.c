@@ -16,6 +16,17 @@ static PyObject *py_permute(PyObject *Py_UNUSED(module), PyObject *args) {
     return done ? Py_NewRef(Py_None) : value_error("a position or a size is out of range");
 }
 
+static PyObject *py_runs_at(PyObject *Py_UNUSED(module), PyObject *args) {
+    VIEW bounds = {0}, values = {0}, out = {0};
+    if (!PyArg_ParseTuple(args, "O&O&O&", words_in, &bounds, words_in, &values, words_out, &out))
+        return NULL;
+    if (out.len != values.len) return value_error("the arrays differ in length");
+    bool done;
+    WITHOUT_GIL(out.len, done = runs_at(bounds.buf, word_count(&bounds), values.buf,
+                                        word_count(&out), out.buf));
+    return done ? Py_NewRef(Py_None) : value_error("a value is out of bounds");
+}
+
 static PyObject *py_scale(PyObject *Py_UNUSED(module), PyObject *args) {
     VIEW values = {0}, out = {0};
     long long multiplier, addend, divisor;
@@ -31,6 +42,7 @@ static PyObject *py_scale(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef order_methods[] = {
     {"permute", py_permute, METH_VARARGS, NULL},
+    {"runs_at", py_runs_at, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
     {0},
 };

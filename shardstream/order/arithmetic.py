@@ -44,6 +44,13 @@ def permutation(size: int, key: int) -> Positions:
     return permute(np.arange(size), size, key)
 
 
+def runs_at(bounds: Positions, positions: Positions) -> Positions:
+    """Which run between the ascending `bounds` holds each position. None may lie outside them."""
+    out = np.empty(len(positions), np.int64)
+    _core.runs_at(np.ascontiguousarray(bounds), np.ascontiguousarray(positions), out)
+    return out
+
+
 def scale(values: Positions, multiplier: int, divisor: int, addend: int = 0) -> Positions:
     """`(values * multiplier + addend) // divisor`, with no overflow on the way."""
     out = np.empty(len(values), np.int64)

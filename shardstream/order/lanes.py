@@ -6,10 +6,12 @@ positions by stride read separate lanes whenever their number divides that of th
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardstream.order.arithmetic import Positions, hashed, key_of, permutation, permute
+from shardstream.order.arithmetic import Positions, hashed, key_of, permutation, permute, runs_at
 
 LANES = 64
 WINDOW_BYTES = 1 << 30
@@ -49,6 +51,15 @@ def end_to_end(layouts: list[Layout]) -> Layout:
     )
 
 
+class _Tape(NamedTuple):
+    starts: Positions
+    """Where each of the shuffled runs starts in the dataset."""
+    bounds: Positions
+    """Where they lie on the tape."""
+    spanning: NDArray[np.bool_]
+    """Whether a lane begins within each."""
+
+
 @dataclass(frozen=True, eq=False)
 class Lanes:
     """A windowed permutation. `window` counts the elements that each lane mixes at a time."""
@@ -56,7 +67,7 @@ class Lanes:
     layout: Layout
     count: int
     window: int
-    _tapes: dict[int, tuple[Positions, Positions]] = field(default_factory=dict)
+    _tapes: dict[int, _Tape] = field(default_factory=dict)
 
     @classmethod
     def over(cls, layout: Layout | None) -> "Lanes | None":
@@ -73,44 +84,54 @@ class Lanes:
         return cls(layout, count, window + 1)
 
     def __call__(self, positions: Positions, key: int) -> Positions:
-        length = self.layout.length
-        depth, longer = divmod(length, self.count)
-        offset, lane = np.divmod(positions, self.count)
-        low = offset - offset % self.window
-        high = np.minimum(low + self.window, depth + (lane < longer))
-        begin = lane * depth + np.minimum(lane, longer)
-        keys = hashed(key_of(key, "window"), begin + low)
-        place = begin + low + permute(offset - low, high - low, keys)
-
-        def earlier(before: Positions, offsets: Positions) -> Positions:
-            """How many places on the tape below `before` are within `offsets` of a lane's start."""
-            short = longer + (before - longer * (depth + 1)) // max(depth, 1)
-            lanes = np.where(before < longer * (depth + 1), before // (depth + 1), short)
-            extra = np.minimum(lanes, longer)
-            whole = lanes * np.minimum(offsets, depth) + extra * (offsets > depth)
-            counted: Positions = whole + np.minimum(before - lanes * depth - extra, offsets)
-            return counted
-
+        depth, longer = divmod(self.layout.length, self.count)
+        offset = positions // self.count
+        lane, low = positions - offset * self.count, offset // self.window * self.window
+        sizes = np.minimum(depth + (lane < longer) - low, self.window)
+        first = self._start_of(lane) + low
+        place = first + permute(offset - low, sizes, hashed(key_of(key, "window"), first))
+        starts, tape, spanning = self._tape(key)
+        run = runs_at(tape, place)
+        rank = place - tape[run]
         # A run that spans lanes gives its elements to its places in order of window, then lane,
         # so that a file which can only be decoded forward is asked for forward.
-        starts, tape = self._tape(key)
-        run = np.searchsorted(tape, place, side="right") - 1
-        past = low + self.window
-        rank = earlier(tape[run + 1], low) - earlier(place, low)
-        rank += earlier(place, past) - earlier(tape[run], past)
+        if len(at := spanning[run].nonzero()[0]):
+            place, low, begin, end = place[at], low[at], tape[run[at]], tape[run[at] + 1]
+            past = low + self.window
+            counts = self._below(
+                np.array([end, place, place, begin]), np.array([low, low, past, past])
+            )
+            rank[at] = counts[0] - counts[1] + counts[2] - counts[3]
         moved: Positions = starts[run] + rank
         return moved
 
-    def _tape(self, key: int) -> tuple[Positions, Positions]:
-        """Where each of the shuffled runs starts in the dataset, and their bounds on the tape."""
+    def _below(self, places: Positions, offsets: Positions) -> Positions:
+        """How many of the places below each of these are within `offsets` of a lane's start."""
+        depth, longer = divmod(self.layout.length, self.count)
+        lanes = np.maximum(places // (depth + 1), (places - longer) // max(depth, 1))
+        extra = np.minimum(lanes, longer)
+        whole = lanes * np.minimum(offsets, depth) + extra * (offsets > depth)
+        counted: Positions = whole + np.minimum(places - lanes * depth - extra, offsets)
+        return counted
+
+    def _tape(self, key: int) -> _Tape:
         if key not in self._tapes:
             if len(self._tapes) > 1:  # Two epochs meet at most.
                 del self._tapes[next(iter(self._tapes))]
             bounds = self.layout.bounds
             order = permutation(len(bounds) - 1, key_of(key, "runs"))
             starts = bounds[order]
-            self._tapes[key] = starts, np.append(0, np.cumsum(bounds[order + 1] - starts))
+            tape = np.append(0, np.cumsum(bounds[order + 1] - starts))
+            spanning = np.zeros(len(order), bool)
+            lanes = np.arange(min(self.count, self.layout.length))
+            spanning[runs_at(tape, self._start_of(lanes))] = True
+            self._tapes[key] = _Tape(starts, tape, spanning)
         return self._tapes[key]
+
+    def _start_of(self, lanes: Positions) -> Positions:
+        depth, longer = divmod(self.layout.length, self.count)
+        starts: Positions = lanes * depth + np.minimum(lanes, longer)
+        return starts
 
 
 def shuffled(positions: Positions, length: int, lanes: Lanes | None, key: int) -> Positions:

@@ -98,3 +98,17 @@ def test_scale_is_exact(values, multiplier, addend, divisor):
 def test_scale_checks_its_operands(operands):
     with pytest.raises(ValueError, match="range"):
         scale(*operands)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=300).filter(any), st.integers(0, 99))
+def test_runs_at_agrees_with_a_search(sizes, seed):
+    bounds = np.cumsum([5, *sizes])
+    values = np.random.default_rng(seed).integers(5, bounds[-1], seed)
+    _core.runs_at(bounds, values, out := np.empty_like(values))
+    assert out.tolist() == (np.searchsorted(bounds, values, "right") - 1).tolist()
+
+
+@pytest.mark.parametrize(("bounds", "value"), [([], 0), ([0], 0), ([1, 3], 0), ([1, 3], 3)])
+def test_runs_at_refuses_a_value_outside(bounds, value):
+    with pytest.raises(ValueError, match="out of bounds"):
+        _core.runs_at(np.array(bounds, np.int64), np.array([value]), np.empty(1, np.int64))

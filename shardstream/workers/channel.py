@@ -16,10 +16,10 @@ From a worker:
     ("slot", serial, capacity)             with the descriptor of a new slot
     ("spill", serial, number)              with the descriptor of the task's spill file
     ("close", serial)                      it will not use this slot again
-    ("result", number, seconds, Label)
-    ("spilled", number, seconds, start, stop)
-    ("skipped", number, seconds)           a result that the trainer has from an earlier attempt
-    ("end", number, seconds, Failure | None)
+    ("result", number, Label)
+    ("spilled", number, start, stop)
+    ("skipped", number)                    a result that the trainer has from an earlier attempt
+    ("end", number, Failure | None)
     ("notice", Notice)
 """
 

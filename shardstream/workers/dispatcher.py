@@ -50,7 +50,6 @@ class Dispatcher:
         self.cancelled: deque[Task] = deque()
         self.notices: deque[Notice] = deque()
         self.restarts = 0
-        self.busy_seconds = 0.0
         self.failure: Exception | None = None
         """Why there will be no more results."""
         self.lock = threading.Lock()
@@ -173,24 +172,24 @@ class Dispatcher:
 
     def _handle(self, worker: Process, message: Message) -> None:
         match message:
-            case "result", number, seconds, label:
+            case "result", number, label:
                 parcel = worker.inbox.accept(label)  # If nobody wants it, its slots go back.
-                if task := self._progress(worker, number, seconds):
+                if task := self._progress(worker, number):
                     task.receive(parcel)
             case "turn", number:
                 worker.turn, worker.since = number, time.monotonic()
                 if task := self._backlog.offered.pop(number, None):
                     task.worker = worker
                     self._running[number] = task
-            case "end", number, seconds, failure:
+            case "end", number, failure:
                 worker.turn = None
-                if self._progress(worker, number, seconds):
+                if self._progress(worker, number):
                     self._running.pop(number).end(failure)
-            case "spilled", number, seconds, start, stop:
-                if (task := self._progress(worker, number, seconds)) and task.spill:
+            case "spilled", number, start, stop:
+                if (task := self._progress(worker, number)) and task.spill:
                     task.receive(partial(task.spill.load, start, stop))
-            case "skipped", number, seconds:
-                self._progress(worker, number, seconds)
+            case "skipped", number:
+                self._progress(worker, number)
             case "spill", serial, number:
                 spill = worker.inbox.open_spill(serial, worker.channel.files.popleft())
                 if task := self._running.get(number):
@@ -205,9 +204,8 @@ class Dispatcher:
                 worker.ready = True
                 self._false_start_seconds = 0.0
 
-    def _progress(self, worker: Process, number: int, seconds: float) -> Task | None:
+    def _progress(self, worker: Process, number: int) -> Task | None:
         """The task that the worker has advanced, unless that attempt was abandoned."""
-        self.busy_seconds += seconds
         worker.since = time.monotonic()
         return self._running.get(number)
 

@@ -24,6 +24,7 @@ __all__ = ["Allocate", "Job", "Pool", "Ticket"]
 class Pool:
     """`job(task, allocate)` yields a task's results, in one of `workers` processes.
 
+    It may return its last result instead, which then travels with the news of its end.
     `allocate(shape, dtype)` gives an array that is not copied if the next result holds it or a
     view of it. The job must not touch it after that result. `timeout` is how many seconds one
     result may take, and `describe` names a task in errors.
@@ -66,11 +67,6 @@ class Pool:
     @property
     def restarts(self) -> int:
         return self._dispatcher.restarts
-
-    @property
-    def busy_seconds(self) -> float:
-        """Summed over the workers, as of their last results."""
-        return self._dispatcher.busy_seconds
 
     @property
     def closed(self) -> bool:

@@ -11,7 +11,6 @@ import select
 import signal
 import socket
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
@@ -34,13 +33,11 @@ Job: TypeAlias = Callable[[Any, Allocate], Iterable[Any]]
 BUDGET_BYTES = 64 << 20
 """How far a task runs ahead in memory; but always by two results, and never by more than 256."""
 
-_NO_MORE = object()
-
 
 class _Run:
     """One attempt at a task."""
 
-    def __init__(self, offer: Offer, results: Generator[Any, None, None]) -> None:
+    def __init__(self, offer: Offer, results: Generator[Any, None, Any]) -> None:
         self.offer = offer
         self.results = results
         self.wanted = bool(offer.wanted)
@@ -129,27 +126,30 @@ class _Worker:
     def has_room(self, run: _Run) -> bool:
         return not run.full or (not run.being_read and self.outbox.can_spill)
 
-    def results_of(self, task: memoryview) -> Generator[Any, None, None]:
-        yield from self.job(unflatten(task), self.outbox.allocate)
+    def results_of(self, task: memoryview) -> Generator[Any, None, Any]:
+        return (yield from self.job(unflatten(task), self.outbox.allocate))
 
     def advance(self, run: _Run) -> None:
-        number, began = run.offer.number, time.perf_counter()
+        number = run.offer.number
+        messages: list[Message] = []
         try:
-            kind, *details = self.produce(run)
+            try:
+                messages.append(self.hand_over(run, next(run.results)))
+            except StopIteration as end:
+                messages += [] if end.value is None else [self.hand_over(run, end.value)]
+                messages.append(("end", None))
         except BaseException as error:
-            kind, details = "end", [Failure.of(error)]
+            messages.append(("end", Failure.of(error)))
         self.outbox.reset()
         _flush_prints()
-        self.channel.post(kind, number, time.perf_counter() - began, *details)
+        for kind, *details in messages:
+            self.channel.post(kind, number, *details)
         run.count += 1
         if kind == "end":
             self.turn = None
             self.drop(number)
 
-    def produce(self, run: _Run) -> Message:
-        result = next(run.results, _NO_MORE)
-        if result is _NO_MORE:
-            return "end", None
+    def hand_over(self, run: _Run, result: Any) -> Message:
         if run.count < run.offer.skip:
             return ("skipped",)
         try:
@@ -203,6 +203,7 @@ def main(lifeline: int, channel_fd: int, queue_fd: int, job_fd: int) -> None:
             sys.argv[:] = settings.argv
             forward_notices(notify, settings.log_level)
             job = unflatten(map_privately(job_file))
+            gc.freeze()
             channel.post("ready")
             _Worker(channel, queue, job, settings.workers).serve()
 

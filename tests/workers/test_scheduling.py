@@ -75,7 +75,14 @@ def test_any_order_of_reading_and_cancelling(workers, leak_check):
             else:
                 assert counts([next(ticket)]) == [index]
         assert pool.restarts == 0
-        assert pool.busy_seconds > 0
+
+
+def test_a_task_may_return_its_last_result(pool):
+    def task(allocate):
+        yield from counting(2)(allocate)
+        return np.full(MIB, 2, np.int32)
+
+    assert counts(pool.submit(task)) == [0, 1, 2]
 
 
 def test_many_tickets_read_backwards(pool):

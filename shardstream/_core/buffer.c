@@ -14,8 +14,9 @@ bool with_memory(void (*work)(void *), void *state) {
 void buffer_grow(Buffer *buffer, size_t more) {
     enum { SMALLEST = 64, MOST_BITS = 48 };
     int bits = more >> MOST_BITS ? 64 : bit_length((buffer->size + more) | (SMALLEST - 1));
-    uint8_t *data = bits <= MOST_BITS ? realloc(buffer->data, (size_t)1 << bits) : NULL;
+    uint8_t *own = buffer->borrowed ? NULL : buffer->data;
+    uint8_t *data = bits <= MOST_BITS ? realloc(own, (size_t)1 << bits) : NULL;
     if (!data) _longjmp(out_of_memory, 1);
-    buffer->data = data;
-    buffer->capacity = (size_t)1 << bits;
+    if (buffer->borrowed) memcpy(data, buffer->data, buffer->size);
+    *buffer = (Buffer){data, buffer->size, (size_t)1 << bits, false};
 }

@@ -7,9 +7,12 @@ INLINE bool is_string(Kind kind) {
 }
 
 void columns_begin(Columns *columns) {
-    for (Column *column = columns->all; column < columns->all + columns->count; column++)
+    for (Column *column = columns->all; column < columns->all + columns->count; column++) {
         if (is_string(column->kind) || (column->kind == KIND_LIST && column->length == ANY_LENGTH))
             *PUSH(&column->offsets, int64_t) = 0;
+        Room room = column->room;
+        *PUSH(&columns->needs, size_t) = room.length && !room.cut_left ? room.length : ALL_NUMBERS;
+    }
 }
 
 INLINE void add_string(const Columns *columns, Column *column, const void *bytes, size_t size) {
@@ -43,6 +46,36 @@ INLINE bool add_numbers(Column *column, const Tape *tape, const Token *run) {
     if (run->kind != KIND_INT64 || column->kind != KIND_FLOAT64 || run->inexact) return false;
     double *out = buffer_extend(&column->values, size);
     for (size_t i = 0; i < run->length; i++) out[i] = (int64_t)load64(data + 8 * i);
+    return true;
+}
+
+INLINE void add_padding(Column *column, uint64_t fill, size_t count) {
+    size_t size = count * width_of(column->kind);
+    uint8_t *out = buffer_extend(&column->values, size);
+    if (fill == (uint8_t)fill * 0x0101010101010101u) {
+        memset(out, (uint8_t)fill, size);
+        return;
+    }
+    for (; size >= sizeof fill; out += sizeof fill, size -= sizeof fill)
+        memcpy(out, &fill, sizeof fill);
+    memcpy(out, &fill, size);
+}
+
+static bool add_padded(Column *column, Room room, const Tape *tape, Token *list) {
+    size_t wanted = MIN(list->length, room.length), spare = room.length - wanted;
+    size_t unwanted = room.cut_left ? list->length - wanted : 0;
+    if (room.pad_left) add_padding(column, room.fill, spare);
+    EACH_ITEM(item, list) {
+        if (!token_items(item)) continue;
+        if (!width_of(item->kind)) return false;
+        Token run = *item;
+        size_t passed = MIN(unwanted, run.length);
+        run.data += passed * width_of(run.kind);
+        run.length = MIN(run.length - passed, wanted);
+        unwanted -= passed, wanted -= run.length;
+        if (!add_numbers(column, tape, &run)) return false;
+    }
+    if (!room.pad_left) add_padding(column, room.fill, spare);
     return true;
 }
 
@@ -81,6 +114,7 @@ static bool add_list(Columns *columns, Column *column, const Tape *tape, Token *
         *PUSH(&column->offsets, int64_t) = column->items += list->length;
     else if ((size_t)column->length != list->length)
         return false;
+    if (column->room.length) return add_padded(column + 1, column->room, tape, list);
     EACH_ITEM(item, list) {
         if (token_items(item) && !add_value(columns, column + 1, tape, item)) return false;
     }
@@ -107,7 +141,8 @@ bool columns_add(Columns *columns, const Tape *tape) {
 }
 
 static void expect(Buffer *buffer, size_t done, size_t total) {
-    if (buffer->size) buffer_reserve(buffer, buffer->size / done * (total - done));
+    if (buffer->size && !buffer->borrowed)
+        buffer_reserve(buffer, buffer->size / done * (total - done));
 }
 
 void columns_expect(Columns *columns, size_t done, size_t total) {

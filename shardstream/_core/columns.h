@@ -5,12 +5,20 @@
 
 enum { ANY_LENGTH = -1 };
 
+/* How a list of numbers is brought to one length as it is added. Its offsets count them all. */
+typedef struct {
+    size_t length; /* 0 leaves the lists as they are. */
+    uint64_t fill; /* The padding's bytes, repeated. */
+    bool pad_left, cut_left;
+} Room;
+
 /* The column of one path. A list's one child, and a map's first, is the next column. */
 typedef struct {
     Kind kind; /* OTHER keeps each value's bytes as the record spells them. */
     bool nullable;
     int64_t length; /* Of every list, or ANY_LENGTH. */
-    size_t extent;  /* Its columns, counting itself. */
+    Room room;
+    size_t extent; /* Its columns, counting itself. */
     Buffer values;
     Buffer offsets; /* Where each string, or list of ANY_LENGTH, ends; after a leading 0. */
     Buffer states;  /* If nullable. */
@@ -22,6 +30,7 @@ typedef struct {
     Paths paths;
     Column *all; /* One for each path. */
     size_t count;
+    Buffer needs;                 /* For the tape. */
     const char *null, *separator; /* In OTHER columns: a missing value, and what follows any. */
 } Columns;
 

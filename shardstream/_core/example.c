@@ -107,7 +107,7 @@ static void read_integers(Parser *parser, Bytes bytes) {
     Token *run = tape_add(tape, KIND_INT64);
     for (uint64_t value = 0; bytes.at < bytes.end;) {
         if (cpu.avx2 && value >> 56 == 0 && bytes.end - bytes.at > 8) {
-            bytes.at = take_varints(tape, bytes.at, bytes.end);
+            bytes.at = take_varints(tape, run, bytes.at, bytes.end);
             if (bytes.at == bytes.end) break;
         }
         if (!read_number(&bytes, &value)) {

@@ -54,7 +54,7 @@ INLINE Fault read_integer(const Decimal *decimal, bool negative, Number *number)
     return NULL;
 }
 
-INLINE Fault read_number(Reader *reader, Number *number) {
+INLINE Fault read_number(Reader *reader, bool needed, Number *number) {
     bool negative = peek(reader) == '-';
     Decimal decimal = {.whole = reader->at += negative};
     reader->at = read_digits(reader->at, reader->end, &decimal.digits);
@@ -81,7 +81,7 @@ INLINE Fault read_number(Reader *reader, Number *number) {
         if (!after) return NOT_JSON("an exponent has no digits");
         reader->at = after;
     }
-    if (reader->tape->converting) number->real = decimal_value(&decimal);
+    if (needed) number->real = decimal_value(&decimal);
     number->integer |= (uint64_t)negative << 63; /* A branch on the sign would often be wrong. */
     return NULL;
 }
@@ -92,7 +92,8 @@ INLINE Fault read_numbers(Reader *reader, bool in_list) {
     for (Token *run = NULL;;) {
         const uint8_t *start = reader->at;
         Number number;
-        Fault fault = read_number(reader, &number);
+        bool goes_on = run && run->kind == KIND_FLOAT64;
+        Fault fault = read_number(reader, (goes_on ? run->length : 0) < tape->needed, &number);
         if (fault) return fault;
         if (!run || run->kind != number.kind || run->kind == KIND_OTHER)
             run = tape_add(tape, number.kind);
@@ -100,7 +101,7 @@ INLINE Fault read_numbers(Reader *reader, bool in_list) {
         run->inexact |= number.inexact;
         bool more = in_list && peek(reader) == ',';
         if (more && cpu.avx2 && number.kind == KIND_INT64 && reader->at - start <= 8)
-            reader->at = take_integers(tape, reader->at, reader->end);
+            reader->at = take_integers(tape, run, reader->at, reader->end);
         run->length = (tape->values.size - run->data) / sizeof number.integer;
         if (!more) return NULL;
         const uint8_t *next = skip_space(reader->at + 1, reader->end);

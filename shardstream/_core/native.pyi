@@ -48,6 +48,9 @@ def permute(
     `sizes` and `keys` may each hold a single entry for all. No size is over 2**62.
     """
 
+def runs_at(bounds: _Indices, values: _Indices, out: _Indices, /) -> None:
+    """`out[i]` is the `k` for which `bounds[k] <= values[i] < bounds[k + 1]`."""
+
 def scale(values: _Indices, multiplier: int, addend: int, divisor: int, out: _Indices, /) -> None:
     """`(values * multiplier + addend) // divisor` without overflow. Nothing is negative."""
 
@@ -60,8 +63,12 @@ MOST_PATHS: int
 # Its parent's row, its name, the kinds and the count of its values, and four parts of `Lengths`.
 _Seen: TypeAlias = tuple[int, str | None, list[str], int, int, int, int, list[int]]
 
-# Its name, its kind, whether it is nullable, its lists' length or -1, and how many children follow.
-_Column: TypeAlias = tuple[str | None, str, bool, int, int]
+# The length to pad or cut to, eight bytes of padding, and whether to pad and to cut on the left.
+_Room: TypeAlias = tuple[int, int, bool, bool]
+
+# Its name, its kind, whether it is nullable, its lists' length or -1, how many children follow, the
+# room for its lists, and bytes that its values go into for as long as they fit.
+_Column: TypeAlias = tuple[str | None, str, bool, int, int, _Room | None, _Out | None]
 
 def scan(
     dialect: str, data: _Bytes, final: bool, max_record_bytes: int, max_depth: int, /

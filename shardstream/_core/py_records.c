@@ -106,15 +106,16 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 typedef struct {
-    const char *data;
+    const char *name;
     Py_ssize_t size;
     uint32_t parent;
-} Name;
+    Py_buffer memory; /* Where its values are to go, if anywhere. */
+} Entry;
 
 typedef struct {
     const Dialect *dialect;
     Places places;
-    Name *names; /* One for each column. */
+    Entry *entries; /* Of the plan: one for each column. */
     Columns columns;
     Tape tape;
     Fault fault;
@@ -122,8 +123,8 @@ typedef struct {
 
 static void decoding_run(void *state) {
     Decoding *self = state;
-    for (const Name *name = self->names; name < self->names + self->columns.count; name++)
-        paths_add(&self->columns.paths, name->parent, (const uint8_t *)name->data, name->size);
+    for (const Entry *entry = self->entries; entry < self->entries + self->columns.count; entry++)
+        paths_add(&self->columns.paths, entry->parent, (const uint8_t *)entry->name, entry->size);
     self->fault = decode(self->dialect, self->places.records, self->places.count, &self->tape,
                          &self->columns);
 }
@@ -131,14 +132,34 @@ static void decoding_run(void *state) {
 static void decoding_free(Decoding *self) {
     places_free(&self->places);
     for (size_t i = 0; i < self->columns.count; i++) {
-        free(self->columns.all[i].values.data);
+        if (!self->columns.all[i].values.borrowed) free(self->columns.all[i].values.data);
+        PyBuffer_Release(&self->entries[i].memory);
         free(self->columns.all[i].offsets.data);
         free(self->columns.all[i].states.data);
     }
-    PyMem_Free(self->names);
+    free(self->columns.needs.data);
+    PyMem_Free(self->entries);
     PyMem_Free(self->columns.all);
     paths_free(&self->columns.paths);
     tape_free(&self->tape);
+}
+
+static bool take_room(Column *column, PyObject *room) {
+    int pad_left, cut_left;
+    if (!PyArg_Parse(room, "(nKpp)", &column->room.length, &column->room.fill, &pad_left,
+                     &cut_left))
+        return false;
+    column->room.pad_left = pad_left, column->room.cut_left = cut_left;
+    bool paddable = column->kind == KIND_LIST && column->length == ANY_LENGTH &&
+                    !column->nullable && width_of(column[column->extent - 1].kind) &&
+                    column->extent == 2;
+    return (paddable && column->room.length <= ALL_NUMBERS) || value_error("a bad plan");
+}
+
+static bool take_memory(Column *column, PyObject *memory, Py_buffer *view) {
+    if (PyObject_GetBuffer(memory, view, PyBUF_WRITABLE) < 0) return false;
+    column->values = buffer_over(view->buf, view->len);
+    return true;
 }
 
 /* Takes the column at `index` and those below it. Returns how many they are, or 0 on an error. */
@@ -147,33 +168,37 @@ static size_t take_column(Decoding *self, PyObject *plan, size_t index, uint32_t
     if (index >= self->columns.count || depth > DEEPEST_PATH)
         return (size_t)value_error("a bad plan");
     Column *column = self->columns.all + index;
-    Name *name = self->names + index;
+    Entry *entry = self->entries + index;
     int nullable;
     Py_ssize_t children;
-    if (!PyArg_Parse(PyTuple_GetItem(plan, index), "(z#O&pLn)", &name->data, &name->size,
-                     kind_named, &column->kind, &nullable, &column->length, &children))
+    PyObject *room, *memory;
+    if (!PyArg_Parse(PyTuple_GetItem(plan, index), "(z#O&pLnOO)", &entry->name, &entry->size,
+                     kind_named, &column->kind, &nullable, &column->length, &children, &room,
+                     &memory))
         return 0;
     bool in_map = index != ROOT && self->columns.all[parent].kind == KIND_MAP;
     bool in_list = index != ROOT && !in_map;
     if ((column->kind != KIND_MAP && children != (column->kind == KIND_LIST)) ||
-        in_map != (name->data != NULL) || column->length < ANY_LENGTH ||
+        in_map != (entry->name != NULL) || column->length < ANY_LENGTH ||
         (in_list && (nullable || column->kind == KIND_OTHER || column->kind == KIND_MAP)))
         return (size_t)value_error("a bad plan");
-    name->parent = parent;
+    entry->parent = parent;
     column->nullable = nullable;
     for (column->extent = 1; children > 0; children--) {
         size_t extent = take_column(self, plan, index + column->extent, index, depth + 1);
         if (!extent) return 0;
         column->extent += extent;
     }
+    if (room != Py_None && !take_room(column, room)) return 0;
+    if (memory != Py_None && !take_memory(column, memory, &entry->memory)) return 0;
     return column->extent;
 }
 
 static bool take_plan(Decoding *self, PyObject *plan) {
     size_t count = PyTuple_Size(plan);
-    self->names = PyMem_Calloc(count, sizeof(Name));
+    self->entries = PyMem_Calloc(count, sizeof(Entry));
     self->columns.all = PyMem_Calloc(count, sizeof(Column));
-    if (!self->names || !self->columns.all) return PyErr_NoMemory();
+    if (!self->entries || !self->columns.all) return PyErr_NoMemory();
     self->columns.count = count;
     size_t taken = take_column(self, plan, ROOT, ROOT, 0);
     return taken && (taken == count || value_error("a bad plan"));
@@ -197,9 +222,12 @@ static PyObject *py_decode(PyObject *Py_UNUSED(module), PyObject *args) {
     OWNED *columns = PyList_New(0);
     for (size_t i = 0; i < decoding.columns.count; i++) {
         Column *column = decoding.columns.all + i;
-        if (!append(columns,
-                    Py_BuildValue("NNN", memory_from(&column->values),
-                                  memory_from(&column->offsets), memory_from(&column->states))))
+        PyObject *values =
+            column->values.borrowed
+                ? PySequence_GetSlice(decoding.entries[i].memory.obj, 0, column->values.size)
+                : memory_from(&column->values);
+        if (!append(columns, Py_BuildValue("NNN", values, memory_from(&column->offsets),
+                                           memory_from(&column->states))))
             return NULL;
     }
     return Py_NewRef(columns);

@@ -14,6 +14,7 @@ Fault decode(const Dialect *dialect, const Record *records, size_t count, Tape *
     columns->null = dialect->null;
     columns->separator = dialect->separator;
     columns_begin(columns);
+    tape->needs = ITEMS(&columns->needs, size_t);
     for (size_t i = 0; i < count; i++) {
         prefetch(records, i, count);
         tape->readable = records[i].readable;

@@ -53,15 +53,17 @@ typedef struct {
     const uint8_t *readable; /* The end of its buffer. */
 } Record;
 
-/* Shuffled records miss both the cache and the page table's. So a record's first byte is asked for
- * well ahead, and the rest just ahead; the processor follows a long one by itself. */
+/* Shuffled records miss both the cache and the page table's. A walk of the page table holds up the
+ * instructions behind it unless they are walks too, so first bytes are asked for in bursts, well
+ * ahead. The rest is asked for just ahead; the processor follows a long record by itself. */
 INLINE void prefetch(const Record *records, size_t i, size_t count) {
-    enum { FAR = 12, NEAR = 2, MOST_BYTES = 2048, LINE = 64 };
-    if (i + FAR < count) __builtin_prefetch(records[i + FAR].start);
+    enum { BURST = 64, FAR = 16, NEAR = 6, MOST_BYTES = 2048, LINE = 64, SECOND_LEVEL = 2 };
+    if (i % BURST == 0)
+        for (size_t k = i ? i + FAR : 0; k < MIN(i + FAR + BURST, count); k++)
+            __builtin_prefetch(records[k].start, 0, SECOND_LEVEL);
     if (i + NEAR >= count) return;
     const Record *next = records + i + NEAR;
-    for (ptrdiff_t at = LINE, size = MIN(next->stop - next->start, MOST_BYTES); at < size;
-         at += LINE)
+    for (ptrdiff_t at = 0, size = MIN(next->stop - next->start, MOST_BYTES); at < size; at += LINE)
         __builtin_prefetch(next->start + at);
     __builtin_prefetch(next->stop);
 }

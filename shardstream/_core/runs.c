@@ -86,52 +86,56 @@ WITH_AVX2 INLINE __m256i varints_of(__m256i words) {
 
 /* Takes the numbers that end at `ends`, and returns where the next begins. */
 WITH_AVX2 INLINE const uint8_t *take_block(Tape *tape, const uint8_t *at, uint64_t ends,
-                                           bool json) {
+                                           size_t enough, bool json) {
+    bool needed = tape->values.size < enough;
     uint8_t *out = buffer_reserve(&tape->values, 2 * 8 * BLOCK);
     tape->values.size += 8 * _mm_popcnt_u64(ends);
     int size = 64 - _lzcnt_u64(ends);
-    if (tape->converting && json) copy_words(out, at - 8, ends, 12);
-    if (tape->converting && !json) copy_words(out, at, _bzhi_u64(ends << 1 | 1, size), 14);
+    if (needed && json) copy_words(out, at - 8, ends, 12);
+    if (needed && !json) copy_words(out, at, _bzhi_u64(ends << 1 | 1, size), 14);
     return at + size;
 }
 
-WITH_AVX2 INLINE const uint8_t *take(Tape *tape, const uint8_t *at, const uint8_t *end, bool json) {
-    size_t first = tape->values.size;
+WITH_AVX2 INLINE const uint8_t *take(Tape *tape, const Token *run, const uint8_t *at,
+                                     const uint8_t *end, bool json) {
+    size_t first = tape->values.size, enough = run->data + 8 * tape->needed;
     while (tape->readable - at >= REACH) {
         Marks marks = json ? mark_integers(at) : mark_varints(at);
         /* The last block is apart, so that finding the next need not wait for the checks. */
         if (UNLIKELY(marks.faults || end - at < BLOCK)) {
             uint64_t ends =
                 _bzhi_u64(marks.ends, MIN(_tzcnt_u64(marks.faults), (size_t)(end - at)));
-            if (ends) at = take_block(tape, at, ends, json);
+            if (ends) at = take_block(tape, at, ends, enough, json);
             break;
         }
-        at = take_block(tape, at, marks.ends, json);
+        at = take_block(tape, at, marks.ends, enough, json);
     }
-    if (!tape->converting) return at;
-    uint8_t *word = tape->values.data + first, *stop = tape->values.data + tape->values.size;
-    for (; word < stop; word += 32)
-        _mm256_storeu_si256((__m256i *)word,
-                            json ? integers_of(LOAD(word)) : varints_of(LOAD(word)));
+    uint8_t *values = tape->values.data;
+    for (size_t i = first, stop = MIN(tape->values.size, enough); i < stop; i += 32)
+        _mm256_storeu_si256((__m256i *)(values + i),
+                            json ? integers_of(LOAD(values + i)) : varints_of(LOAD(values + i)));
     return at;
 }
 
-WITH_AVX2 const uint8_t *take_integers(Tape *tape, const uint8_t *comma, const uint8_t *end) {
-    return comma - tape->record < 8 ? comma : take(tape, comma + 1, end, true) - 1;
+WITH_AVX2 const uint8_t *take_integers(Tape *tape, const Token *run, const uint8_t *comma,
+                                       const uint8_t *end) {
+    return comma - tape->record < 8 ? comma : take(tape, run, comma + 1, end, true) - 1;
 }
 
-WITH_AVX2 const uint8_t *take_varints(Tape *tape, const uint8_t *at, const uint8_t *end) {
-    return take(tape, at, end, false);
+WITH_AVX2 const uint8_t *take_varints(Tape *tape, const Token *run, const uint8_t *at,
+                                      const uint8_t *end) {
+    return take(tape, run, at, end, false);
 }
 
 #else
-const uint8_t *take_integers(Tape *tape, const uint8_t *comma, const uint8_t *end) {
-    (void)tape, (void)end;
+const uint8_t *take_integers(Tape *tape, const Token *run, const uint8_t *comma,
+                             const uint8_t *end) {
+    (void)tape, (void)run, (void)end;
     return comma;
 }
 
-const uint8_t *take_varints(Tape *tape, const uint8_t *at, const uint8_t *end) {
-    (void)tape, (void)end;
+const uint8_t *take_varints(Tape *tape, const Token *run, const uint8_t *at, const uint8_t *end) {
+    (void)tape, (void)run, (void)end;
     return at;
 }
 #endif

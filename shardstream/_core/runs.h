@@ -1,13 +1,14 @@
-/* Vector kernels for the bulk of a list of numbers. Each takes what is easy, appends it to
- * `tape->values` as int64, and leaves the rest, every fault among it, to the parser's own loop.
- * They need `cpu.avx2`. */
+/* Vector kernels for the bulk of a list of numbers. Each takes what is easy, appends it to `run`
+ * as int64, and leaves the rest, every fault among it, to the parser's own loop. They need
+ * `cpu.avx2`. */
 #pragma once
 
 #include "tape.h"
 
 /* Takes JSON integers of up to eight characters that lie between two commas, from the comma at
  * `comma` on. Returns the last of those commas. */
-const uint8_t *take_integers(Tape *tape, const uint8_t *comma, const uint8_t *end);
+const uint8_t *take_integers(Tape *tape, const Token *run, const uint8_t *comma,
+                             const uint8_t *end);
 
 /* Takes varints of up to eight bytes, and returns where they end. */
-const uint8_t *take_varints(Tape *tape, const uint8_t *at, const uint8_t *end);
+const uint8_t *take_varints(Tape *tape, const Token *run, const uint8_t *at, const uint8_t *end);

@@ -35,13 +35,16 @@ typedef struct {
     size_t start, stop; /* Its bytes in the record. Only keys and list items need not have them. */
 } Token;
 
+#define ALL_NUMBERS (SIZE_MAX >> 8)
+
 typedef struct {
     Buffer tokens, values;
     const uint8_t *record;
     const uint8_t *readable; /* Vectors may load bytes past the record's end, up to here. */
     size_t max_depth;
     const Paths *wanted;  /* The fields being decoded, or NULL in a scan. */
-    bool converting;      /* If not, nobody will read these numbers: they need only room. */
+    const size_t *needs;  /* For each of those, its `needed`. */
+    size_t needed;        /* How many of a run's numbers will be read. The rest need only room. */
     const uint8_t *fault; /* Where parsing failed, if the parser can tell. */
     Paths scratch;        /* For the parser. */
 } Tape;
@@ -49,7 +52,7 @@ typedef struct {
 INLINE void tape_begin(Tape *tape, const uint8_t *record) {
     tape->tokens.size = tape->values.size = 0;
     tape->record = record;
-    tape->converting = tape->wanted != NULL;
+    tape->needed = tape->wanted ? tape->needs[ROOT] : 0;
     tape->fault = NULL;
 }
 
@@ -108,5 +111,5 @@ INLINE Token *tape_close(Tape *tape, size_t index) {
 INLINE void tape_field(Tape *tape, Token *key) {
     if (!tape->wanted) return;
     key->node = paths_find(tape->wanted, ROOT, token_data(tape, key), key->length);
-    tape->converting = key->node != ROOT;
+    tape->needed = key->node == ROOT ? 0 : tape->needs[key->node];
 }

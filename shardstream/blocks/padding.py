@@ -19,6 +19,7 @@ from shardstream.blocks.columns import (
     as_bytes,
     row_bytes,
 )
+from shardstream.blocks.destination import Prepadded
 from shardstream.blocks.spec import Field, Path, Spec, dotted, fields_of, label
 from shardstream.errors import ElementError
 
@@ -102,14 +103,15 @@ class Padding:
         self, path: Path, rows: Lists, length: int, cut_left: bool, allocate: Allocate
     ) -> Padded:
         assert isinstance(rows.items, Dense)
-        values, left = rows.items.array, self.side == "left"
-        value = setting(self.value, path, 0)
-        if rows.items.native and not len(values) and isinstance(value, float):
-            values = values.astype(np.float64)  # An empty list has no dtype of its own.
-        kept = np.minimum(rows.lengths, length)
-        starts = rows.offsets[1:] - kept if cut_left else rows.offsets[:-1]
-        fill = filler(value, values.dtype, path)
-        column = Dense(pad_spans(values, starts, starts + kept, length, fill, left, allocate))
+        left, kept = self.side == "left", np.minimum(rows.lengths, length)
+        column = rows.items
+        if not isinstance(rows, Prepadded):
+            values, value = rows.items.array, setting(self.value, path, 0)
+            if rows.items.native and not len(values) and isinstance(value, float):
+                values = values.astype(np.float64)  # An empty list has no dtype of its own.
+            starts = rows.offsets[1:] - kept if cut_left else rows.offsets[:-1]
+            fill = filler(value, values.dtype, path)
+            column = Dense(pad_spans(values, starts, starts + kept, length, fill, left, allocate))
         if self.mask_name(path) is None:
             return column, None
         return column, Dense(np.arange(length)[:: -1 if left else 1] < kept[:, None])

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shardstream.blocks.columns import Allocate, Block
+from shardstream.blocks.destination import Destination
 from shardstream.engine.chunk_order import ChunkOrder
 from shardstream.engine.ranks import Deal
 from shardstream.engine.usage import bytes_moved
@@ -39,7 +40,7 @@ class Read:
     def outputs(self, job: "Job", reading: Reading, allocate: Allocate) -> Iterator[Output]:
         (request,) = self.requests(job)
         try:
-            block = reading.read(request._replace(allocate=allocate))
+            block = reading.read(request._replace(destination=Destination(allocate)))
         except Exception:
             # The steps before the one that failed are still owed.
             for unit in self.units if len(self.units) > 1 else ():
@@ -138,19 +139,22 @@ class Job:
                 old, new = old.inputs[0], new.inputs[0]
         return self._dealt[stage, deal]
 
-    def __call__(self, work: Work, allocate: Allocate) -> Iterator[Report]:
-        """Does the work in a worker."""
+    def __call__(self, work: Work, allocate: Allocate) -> Generator[Report, None, Report]:
+        """Does the work in a worker. It returns the last report."""
         if Trait.USER in self.stages[-1].traits:
             _seed_globals(key_of(*work.task.epoch, work.task.stage, work.task.units.start))
-        return self.reports(work, allocate)
+        return self._run(work, allocate)
 
-    def reports(self, work: Work, allocate: Allocate = np.empty) -> Iterator[Report]:
+    def reports(self, work: Work) -> Iterator[Report]:
+        """Does the work in this process."""
+        yield (yield from self._run(work, np.empty))
+
+    def _run(self, work: Work, allocate: Allocate) -> Generator[Report, None, Report]:
         """Small outputs travel together. How they are grouped must not depend on timing."""
         given = {(self.stages[stage], epoch): rows for (stage, epoch), rows in work.given.items()}
         reading = Reading(given)
         outputs = work.task.outputs(self, reading, allocate)
-        more = True
-        while more:
+        while True:
             group, nbytes, failure, more = [], 0, None, False
             before, began = bytes_moved(), perf_counter()
             try:
@@ -163,7 +167,10 @@ class Job:
                 failure = error
             stages = {self.numbers[s]: t for s, t in reading.seconds.items() if s in self.numbers}
             reading.seconds.clear()
-            yield Report(group, nbytes, perf_counter() - began, stages, (before, bytes_moved()))
+            report = Report(group, nbytes, perf_counter() - began, stages, (before, bytes_moved()))
+            if not more and failure is None:
+                return report
+            yield report
             if failure is not None:
                 raise failure
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 
 from shardstream.blocks.columns import Block, Indices
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Spec
 from shardstream.errors import UsageError
 
@@ -112,7 +113,7 @@ class RecordFormat(Format):
         """
 
     @abstractmethod
-    def decode(self, records: Records, spec: Spec) -> Block:
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
         """The records, in new memory. `spec` is this format's, perhaps less some top-level fields.
 
         Raises `BadFileError` if the bytes are not what was surveyed.

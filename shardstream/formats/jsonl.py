@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from shardstream.blocks.columns import Block, Strings
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Spec
 from shardstream.errors import BadFileError, UsageError
 from shardstream.formats import lines, trees
 from shardstream.formats.base import Context, Header, Records, Scan
+from shardstream.formats.tree_columns import decode_trees
 
 _SPACE = b" \t\r\n"
 _NAMED_JSON = re.compile(r"\.json([-_.]\d+(-of-\d+)?)?$", re.IGNORECASE)
@@ -62,8 +64,8 @@ class JsonLines(trees.TreeFormat):
     def scan(self, data: memoryview, context: Context, final: bool) -> Scan:
         return self._scan("json array" if context else "json lines", data, final, self.max_depth)
 
-    def decode(self, records: Records, spec: Spec) -> Block:
-        return trees.decode("json lines", records, spec, native=True, load=_load)
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
+        return decode_trees("json lines", records, spec, destination, native=True, load=_load)
 
 
 def _load(values: Strings) -> list[Any]:

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from shardstream.blocks.columns import Block, Dense, Lists, Strings, Struct
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError, UsageError
 from shardstream.formats import trees
 from shardstream.formats.base import Context, Records, Scan, Survey
 from shardstream.formats.msgpack_values import MARK, layout_of, parse_layout, unpack
+from shardstream.formats.tree_columns import decode_trees
 
 _ITEM, _ROWS = f"{MARK}t", f"{MARK}n"
 _DEEPEST = 1000  # The msgpack package stops at 1,024.
@@ -51,9 +53,11 @@ class MessagePack(trees.TreeFormat):
         seen = trees.Seen.of([survey])
         return _spec(seen, "NULL" in seen.kinds) if seen.count else {}
 
-    def decode(self, records: Records, spec: Spec) -> Block:
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
         try:
-            block = trees.decode("msgpack", records, _as_maps(spec), native=True, load=_load)
+            block = decode_trees(
+                "msgpack", records, _as_maps(spec), destination, native=True, load=_load
+            )
             return _from_maps(block, spec)
         except BadFileError:
             raise

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardstream.blocks.columns import ABSENT, Block, Nullable, Objects, Strings, Struct, offsets_of
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError, ShardstreamWarning
 from shardstream.formats.base import Bad, Context, Header, RecordFormat, Records, Scan, Survey
@@ -127,7 +128,7 @@ class Tar(RecordFormat):
         fields = {name: Field(bytes, nullable=count < records) for name, count in counts.items()}
         return {_KEY: Field(str), **fields}
 
-    def decode(self, records: Records, spec: Spec) -> Block:
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
         places = zip(*(part.tolist() for part in records[2:]), strict=True)
         samples = [_read(records.buffers[which], start, stop) for which, start, stop in places]
         if not isinstance(spec, dict):

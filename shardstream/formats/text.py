@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from shardstream.blocks.columns import Block
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.formats import lines, trees
 from shardstream.formats.base import Context, Header, Records, Scan, Survey
+from shardstream.formats.tree_columns import decode_trees
 
 
 @dataclass(frozen=True)
@@ -31,5 +33,5 @@ class Text(trees.TreeFormat):
     def spec(self, survey: Survey) -> Spec:
         return super().spec(survey) or Field(str)
 
-    def decode(self, records: Records, spec: Spec) -> Block:
-        return trees.decode("lines", records, spec, native=True)
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
+        return decode_trees("lines", records, spec, destination, native=True)

@@ -10,10 +10,12 @@ import numpy as np
 
 from shardstream import _core
 from shardstream.blocks.columns import ABSENT, NULL, PRESENT, Block, Nullable, Objects, Struct
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError
 from shardstream.formats import trees
 from shardstream.formats.base import Context, Records, Scan, Survey
+from shardstream.formats.tree_columns import decode_trees
 
 _HEADER_BYTES = 12
 
@@ -48,13 +50,15 @@ class TFRecord(trees.TreeFormat):
         # A map's order in one record says nothing of its order in the next.
         return {name: _field(child, nullable) for name, child, nullable in sorted(seen.fields())}
 
-    def decode(self, records: Records, spec: Spec) -> Block:
+    def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
         if not isinstance(spec, dict):
-            return trees.decode("payloads", records, spec, native=False)
+            return decode_trees("payloads", records, spec, destination, native=False)
         mixed = [
             name for name, part in spec.items() if isinstance(part, Field) and part.dtype is object
         ]
-        block = _features(records, {name: spec[name] for name in spec if name not in mixed})
+        block = _features(
+            records, {name: spec[name] for name in spec if name not in mixed}, destination
+        )
         if not mixed:
             return block
         alone = [self._alone(records, i, mixed) for i in range(len(block))]
@@ -73,8 +77,8 @@ class TFRecord(trees.TreeFormat):
         return _features(one, spec).elements()[0]
 
 
-def _features(records: Records, spec: Spec) -> Struct:
-    block = trees.decode("examples", records, spec, native=False)
+def _features(records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Struct:
+    block = decode_trees("examples", records, spec, destination, native=False)
     assert isinstance(block, Struct)
     return block
 

@@ -1,21 +1,20 @@
-"""Formats whose records the core parses into trees of values, and gathers into columns.
+"""Formats whose records the core parses into trees of values.
 
-The survey says what was seen at each path, the spec follows from the survey, and the columns from
-the spec. A field that no column can hold without loss is of dtype `object`.
+The survey says what was seen at each path, and the spec follows from the survey. A field that no
+column can hold without loss is of dtype `object`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from shardstream import _core
-from shardstream.blocks.columns import Block, Dense, Lists, Nullable, Objects, Strings, Struct
 from shardstream.blocks.spec import Field, Lengths, Spec
 from shardstream.errors import BadFileError
-from shardstream.formats.base import Bad, RecordFormat, Records, Scan, Survey
+from shardstream.formats.base import Bad, RecordFormat, Scan, Survey
 
 DTYPES: dict[str, "np.dtype[Any] | type"] = {
     "BOOL": np.dtype(np.bool_),
@@ -26,10 +25,6 @@ DTYPES: dict[str, "np.dtype[Any] | type"] = {
     "BYTES": bytes,
     "OTHER": object,
 }
-_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
-
-Load: TypeAlias = Callable[[Strings], list[Any]]
-"""Makes the values of an `object` field from their bytes."""
 
 
 @dataclass
@@ -152,61 +147,3 @@ class TreeFormat(RecordFormat):
             for offset, reason, within in refused
         ]
         return Scan(np.frombuffer(starts, np.int64), consumed, self.merge([rows]), bad)
-
-
-def decode(
-    dialect: str, records: Records, spec: Spec, *, native: bool, load: Load = Strings.elements
-) -> Block:
-    """`native` numbers are Python's."""
-    places = records.which, records.starts, records.stops
-    try:
-        filled = iter(_core.decode(dialect, tuple(records.buffers), *places, tuple(_plan(spec))))
-    except ValueError as error:
-        raise BadFileError(f"a record is not as it was when it was indexed: {error}.") from None
-    return _Assembler(filled, native, load).block(spec, len(records.starts))
-
-
-class _Assembler(NamedTuple):
-    """Makes blocks of the columns that the core filled, taking them in the plan's order."""
-
-    filled: Iterator[Any]
-    native: bool
-    load: Load
-
-    def block(self, spec: Spec, count: int) -> Block:
-        column = next(self.filled)
-        if isinstance(spec, dict):
-            return Struct({name: self.block(child, count) for name, child in spec.items()}, count)
-        assert isinstance(spec, Field)
-        values = self._array(spec.dtype, spec.shape, column, count)
-        return Nullable(values, np.frombuffer(column[2], np.uint8)) if spec.nullable else values
-
-    def _array(self, dtype: Any, shape: tuple[int | None, ...], column: Any, count: int) -> Block:
-        if not shape and isinstance(dtype, np.dtype):
-            return Dense(np.frombuffer(column[0], dtype), self.native)
-        offsets = np.frombuffer(column[1], np.int64)
-        if not shape:
-            strings = Strings(np.frombuffer(column[0], np.uint8), offsets, dtype is str)
-            return Objects(self.load(strings), opaque=True) if dtype is object else strings
-        if (length := shape[0]) is None:
-            items = self._array(dtype, shape[1:], next(self.filled), int(offsets[-1]))
-            return Lists(items, offsets)
-        items = self._array(dtype, shape[1:], next(self.filled), count * length)
-        if isinstance(items, Dense):
-            return Dense(items.array.reshape(count, length, *items.array.shape[1:]), self.native)
-        return Lists(items, np.arange(count + 1) * length)
-
-
-def _plan(spec: Spec, name: str | None = None) -> Iterator[tuple[str | None, str, bool, int, int]]:
-    """The columns that the core is to fill, each before its children."""
-    if isinstance(spec, dict):
-        yield name, "MAP", False, -1, len(spec)
-        for key, child in spec.items():
-            yield from _plan(child, key)
-        return
-    assert isinstance(spec, Field)
-    nullable = spec.nullable
-    for length in spec.shape:
-        yield name, "LIST", nullable, -1 if length is None else length, 1
-        name, nullable = None, False
-    yield name, _KINDS[spec.dtype], nullable, -1, 0

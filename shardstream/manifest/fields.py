@@ -6,6 +6,7 @@ Every block that a plan gives has the plan's spec, whichever records are in it.
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,16 @@ class Plan:
             return self
         spec = {name: self.spec[name] for name in names if name in self.spec}
         return Plan(_decoded(self.decoded, spec), spec, self.defaults)
+
+    def keeps(self, path: Path) -> bool:
+        """Whether the field is given as it was decoded."""
+        return path in self._kept
+
+    @cached_property
+    def _kept(self) -> set[Path]:
+        decoded = dict(fields_of(self.decoded))
+        same = {path for path, field in fields_of(self.spec) if decoded.get(path) == field}
+        return same - self.defaults.keys()
 
     def apply(self, block: Block) -> Block:
         """Raises `Misfit`."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from shardstream.blocks.columns import Block, Dense, Indices, Struct
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.joining import join, scatter
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import (
@@ -84,9 +85,15 @@ class Reader:
         files, records = self.manifest.origins(np.array([position]))
         return self.manifest.file_path(int(files[0])), int(records[0])
 
-    def read(self, positions: Indices) -> Block:
+    def read(self, positions: Indices, destination: Destination = ANYWHERE) -> Block:
         positions = np.asarray(positions, np.int64)
-        block = join(self._visit(positions, self._decode))
+        rooms = {path: room for path, room in destination.rooms.items() if self._plan.keeps(path)}
+
+        def decode(visit: _Visit) -> Block:
+            whole = len(visit.positions) == len(positions)
+            return self._decode(visit, destination._replace(rooms=rooms) if whole else ANYWHERE)
+
+        block = join(self._visit(positions, decode))
         try:
             block = self._plan.apply(block)
         except Misfit as misfit:
@@ -139,12 +146,12 @@ class Reader:
             "and index the corpus again."
         )
 
-    def _decode(self, visit: "_Visit") -> Block:
+    def _decode(self, visit: "_Visit", destination: Destination) -> Block:
         format, spec = self.manifest.format, self._plan.decoded
         if not visit.held:
             return column([], spec)
         if isinstance(format, RecordFormat):
-            return format.decode(visit.records(), spec)
+            return format.decode(visit.records(), spec, destination)
         assert isinstance(format, TableFormat)
         rows = visit.positions - self.manifest.shard_starts[visit.shards]
         order = visit.which.argsort(kind="stable")

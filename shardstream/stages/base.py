@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Self, dataclass_transform
 
 import numpy as np
 
-from shardstream.blocks.columns import Allocate, Block, Indices
+from shardstream.blocks.columns import Block, Indices
+from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.joining import scatter
 from shardstream.blocks.spec import Spec
 from shardstream.errors import ShardstreamWarning
@@ -59,12 +60,12 @@ class Request(NamedTuple):
     epoch: Epoch
     places: Indices | None = None
     """Where the answer goes in that of the request which this one serves, if it is only a part."""
-    allocate: Allocate = np.empty
+    destination: Destination = ANYWHERE
 
     def to(self, stage: "Stage", positions: Indices, places: Indices | None = None) -> "Request":
-        # A user's function could keep what it is given, and shared memory is reused.
-        allocate = np.empty if Trait.USER in self.stage.adds else self.allocate
-        return Request(stage, positions, self.epoch, places, allocate)
+        sole = places is None or len(places) == len(self.positions)
+        destination = self.stage.inward(self.destination) if sole else ANYWHERE
+        return Request(stage, positions, self.epoch, places, destination)
 
 
 Answers = Sequence[tuple[Request, Block]]
@@ -133,6 +134,11 @@ class Stage:
     def plan(self, request: Request) -> list[Request]:
         return []
 
+    def inward(self, destination: Destination) -> Destination:
+        """That of the input's elements, given that of this stage's own."""
+        # A user's function could keep what it is given, and shared memory is reused.
+        return ANYWHERE if Trait.USER in self.adds else Destination(destination.allocate)
+
     def finish(self, request: Request, answers: Answers) -> Block:
         """Unless a stage says otherwise, it only moves elements about."""
         if len(answers) == 1:
@@ -193,6 +199,9 @@ class Reordering(Unary):
     @cached_property
     def spec(self) -> Spec | None:
         return self.input.spec
+
+    def inward(self, destination: Destination) -> Destination:
+        return destination
 
     def narrowed(self, names: Collection[Any]) -> Stage:
         return self.over([self.input.narrowed(names)])

@@ -103,7 +103,9 @@ class Batch(Unary):
         return [request.to(self.input, ranges(starts, self._sizes(request)))]
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        return self.batches(answers[0][1], offsets_of(self._sizes(request)), request.allocate)
+        return self.batches(
+            answers[0][1], offsets_of(self._sizes(request)), request.destination.allocate
+        )
 
     def batches(self, block: Block, offsets: Indices, allocate: Allocate = np.empty) -> Block:
         if self.to_longest is None:

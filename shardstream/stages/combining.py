@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from shardstream.blocks.columns import Block, Indices, Struct, offsets_of
+from shardstream.blocks.destination import Destination
 from shardstream.blocks.spec import Spec
 from shardstream.errors import UsageError
 from shardstream.order.arithmetic import groups_of
@@ -45,6 +46,9 @@ class Merging(Several):
     @cached_property
     def weight(self) -> float | None:
         return max(part.weight or 0 for part in self.parts) or None
+
+    def inward(self, destination: Destination) -> Destination:
+        return destination
 
     def narrowed(self, names: Collection[Any]) -> Stage:
         return self.over([part.narrowed(names) for part in self.parts])

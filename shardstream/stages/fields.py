@@ -1,6 +1,7 @@
 """Stages that change fields column by column."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from shardstream.blocks.choosing import check_names, chosen_sequences, not_a_sequence, setting
 from shardstream.blocks.columns import Allocate, Block, Nullable, Struct
+from shardstream.blocks.destination import Destination, Room
 from shardstream.blocks.joining import join
-from shardstream.blocks.padding import Padding
-from shardstream.blocks.spec import Spec, label
+from shardstream.blocks.padding import Padding, filler
+from shardstream.blocks.spec import Path, Spec, fields_of, label
 from shardstream.blocks.structure import is_numeric, leaves, sequences
 from shardstream.errors import ElementError, UnknownFieldError, UsageError
 from shardstream.stages.base import Answers, Epoch, Request, Stage
@@ -31,8 +33,8 @@ class Columnar(Transform):
             yield from map(Piece._make, parts)
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        piece = Piece(answers[0][1], request.positions)
-        return join([block for block, _ in self.flow([piece], request.epoch, request.allocate)])
+        piece, allocate = Piece(answers[0][1], request.positions), request.destination.allocate
+        return join([block for block, _ in self.flow([piece], request.epoch, allocate)])
 
 
 class Naming(Columnar):
@@ -70,6 +72,9 @@ class Select(Naming):
         _require(self.names, fields)
         return {name: fields[name] for name in self.names}
 
+    def inward(self, destination: Destination) -> Destination:
+        return destination
+
     def narrowed(self, names: Collection[Any]) -> Stage:
         return Select(self.input.narrowed(names), tuple(names))
 
@@ -103,6 +108,21 @@ class Pad(Columnar):
     def spec(self) -> Spec | None:
         spec = self.input.spec
         return spec and self.padding.spec(spec, self.to, lambda path, _: setting(self.to, path))
+
+    def inward(self, destination: Destination) -> Destination:
+        return Destination(destination.allocate, self._rooms)
+
+    @cached_property
+    def _rooms(self) -> dict[Path, Room]:
+        """For the fields that are sure to be flat lists of numbers."""
+        rooms, left = {}, self.padding.side == "left"
+        for path, field in fields_of(self.input.spec or {}):
+            length, value = setting(self.to, path), setting(self.padding.value, path, 0)
+            if length and field.numeric and field.shape == (None,) and not field.nullable:
+                with suppress(ElementError):  # It is raised again, with a record to blame.
+                    fill = filler(value, np.dtype(field.dtype), path)
+                    rooms[path] = Room(length, fill, left, self.truncate == "left")
+        return rooms
 
     def apply(self, block: Block, allocate: Allocate) -> Block:
         check_names((path for path, _ in leaves(block)), self.to, *self.padding.options)

@@ -62,7 +62,7 @@ class Corpus(Indexed):
         return Corpus(self.manifest, self.reader.narrowed(list(names)))
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        return self.reader.read(request.positions)
+        return self.reader.read(request.positions, request.destination)
 
     def locate(self, position: int, epoch: Epoch) -> str:
         path, record = self.reader.locate(position)

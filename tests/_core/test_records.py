@@ -9,11 +9,12 @@ import pytest
 
 from shardstream import _core
 
-NUMBER = (None, "INT64", False, -1, 0)
+NUMBER = (None, "INT64", False, -1, 0, None, None)
+ROOM = (2, 0, False, False)
 
 
-def decode(which=0, start=0, stop=1, plan=(NUMBER,), dialect="json lines"):
-    return _core.decode(dialect, (b"7",), *np.array([[which], [start], [stop]]), plan)
+def decode(which=0, start=0, stop=1, plan=(NUMBER,), dialect="json lines", data=b"7"):
+    return _core.decode(dialect, (data,), *np.array([[which], [start], [stop]]), plan)
 
 
 def test_columns_are_writable():
@@ -33,12 +34,22 @@ def test_a_record_must_lie_in_its_buffer(place):
     [
         (),
         (NUMBER, NUMBER),
-        ((None, "LIST", False, -1, 0),),
-        ((None, "LIST", False, -1, 1),),
-        ((None, "LIST", False, -2, 1), NUMBER),
-        ((None, "LIST", False, -1, 1), (None, "OTHER", False, -1, 0)),
-        ((None, "MAP", False, -1, 1), NUMBER),
-        ((None, "LIST", False, -1, 1),) * 100_000 + (NUMBER,),
+        ((None, "LIST", False, -1, 0, None, None),),
+        ((None, "LIST", False, -1, 1, None, None),),
+        ((None, "LIST", False, -2, 1, None, None), NUMBER),
+        ((None, "LIST", False, -1, 1, None, None), (None, "OTHER", False, -1, 0, None, None)),
+        ((None, "MAP", False, -1, 1, None, None), NUMBER),
+        ((None, "INT64", False, -1, 0, ROOM, None),),
+        ((None, "LIST", True, -1, 1, ROOM, None), NUMBER),
+        ((None, "LIST", False, 1, 1, ROOM, None), NUMBER),
+        ((None, "LIST", False, -1, 1, (-1, 0, False, False), None), NUMBER),
+        ((None, "LIST", False, -1, 1, ROOM, None), (None, "BYTES", False, -1, 0, None, None)),
+        (
+            (None, "LIST", False, -1, 1, ROOM, None),
+            (None, "LIST", False, -1, 1, None, None),
+            NUMBER,
+        ),
+        ((None, "LIST", False, -1, 1, None, None),) * 100_000 + (NUMBER,),
     ],
     ids=lambda plan: str(len(plan)),
 )
@@ -47,11 +58,21 @@ def test_a_plan_must_be_a_tree(plan):
         decode(plan=plan)
 
 
+@pytest.mark.parametrize("size", [0, 8, 15, 16, 17])
+def test_given_memory_is_used_only_while_the_values_fit(size):
+    memory = np.full(size + 8, 255, np.uint8)
+    plan = (None, "LIST", False, -1, 1, ROOM, None), (*NUMBER[:-1], memory[:size])
+    _, (values, _, _) = decode(stop=7, plan=plan, data=b"[4,5,6]")
+    assert np.frombuffer(values, np.int64).tolist() == [4, 5]
+    assert np.shares_memory(np.frombuffer(values, np.uint8), memory) == (size >= 16)
+    assert (memory[size:] == 255).all()
+
+
 def test_unknown_names():
     with pytest.raises(ValueError, match="dialect"):
         decode(dialect="yaml")
     with pytest.raises(ValueError, match="kind"):
-        decode(plan=((None, "NULL", False, -1, 0),))
+        decode(plan=((None, "NULL", False, -1, 0, None, None),))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")

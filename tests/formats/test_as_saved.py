@@ -119,6 +119,23 @@ def test_tables(read, way, delimiter):
     assert read("a.csv", TABLES[way](TABLE).replace(",", delimiter)) == ROWS
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("row", ["Total,,1237.25", ',"GRAND TOTAL:",1237', "Summe,,3\n\n,,\n"])
+def test_a_last_row_of_totals_is_kept_and_named(read, row, delimiter):
+    with pytest.warns(ss.ShardstreamWarning) as caught:
+        assert len(read("a.csv", (TABLE + row).replace(",", delimiter))) == 4
+    shown = row.splitlines()[0].replace(",", delimiter)
+    assert str(caught[0].message).startswith(f"Record 3, {shown!r}, ends its file")
+
+
+def test_totals_are_placed_in_the_whole_corpus(read, tmp_path):
+    assert len(read("a.csv", "name,n\nTotal,1\nTotal Recall,2\n")) == 2
+    for name in "bc":
+        (tmp_path / f"{name}.csv").write_text("name,n\n" + "x,1\n" * 1_200_000 + "Total,9\n")
+    with pytest.warns(ss.ShardstreamWarning, match=r"Record 1,200,002, 'Total,9'.*2 files"):
+        assert ss.open(tmp_path)[1_200_002] == {"name": "Total", "n": 9}
+
+
 def test_semicolons_with_decimal_commas(read):
     assert read("a.csv", TABLE.replace(",", ";").replace(".", ",")) == ROWS
     assert read("b.csv", "Name;Preis, EUR\nTee;1,5\n") == [{"Name": "Tee", "Preis, EUR": 1.5}]

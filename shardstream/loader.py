@@ -1,4 +1,8 @@
-"""The Loader: a dataset's epochs for one rank, made by worker processes."""
+"""The Loader: a dataset's epochs for one rank, made by worker processes.
+
+The adapters read `_root`, `_place` and `_turn`, clear `_restarts`, and override `_trained`, `_move`
+and `_finished`. They use no other private member.
+"""
 
 import logging
 import warnings
@@ -146,7 +150,7 @@ class Loader:
         [1, 2, 3, 4]
         """
         identity = self._settled().identity()
-        return state_of(self._place, self._loaded or identity)
+        return state_of(self._trained, self._loaded or identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from `state`.
@@ -197,6 +201,11 @@ class Loader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _root=stage_of(state["_root"], "Loader"))
+
+    @property
+    def _trained(self) -> Place:
+        """What a state counts: less than was handed over, where a framework reads ahead."""
+        return self._place
 
     def _schedule(self, *, need_rank: bool) -> Schedule:
         ranks = self._ranks or current_ranks(need_rank=need_rank)

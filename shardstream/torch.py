@@ -19,7 +19,6 @@ import shardstream as ss
 from shardstream.blocks.values import Kind, kind_of, kinds_of
 from shardstream.engine.ranks import per_rank_batch
 from shardstream.engine.schedules import Place
-from shardstream.engine.states import read_state, state_of
 
 __all__ = ["Loader", "Ragged"]
 
@@ -31,8 +30,8 @@ class Loader(ss.Loader):
     """`ss.Loader`, with a tensor over the memory of each array, and optionally on a `device`.
 
     Strings, NumPy scalars and arrays of a dtype that torch lacks are left as they are. For a CUDA
-    device the next batch is pinned and copied on a stream of its own. An iteration begins when its
-    first batch is asked for. The other options are those of `ss.Loader`.
+    device the next batch is pinned and copied on a stream of its own. A state does not count it. An
+    iteration begins when its first batch is asked for. Other options are as for `ss.Loader`.
 
     >>> import shardstream.torch
     >>> ds = ss.from_arrays({"x": np.arange(4), "name": list("abcd")}).batch(2)
@@ -68,18 +67,6 @@ class Loader(ss.Loader):
         """Has `batch_size`. Lightning expects this of any loader with a `sampler`."""
         batch = per_rank_batch(self._root)
         return SimpleNamespace(batch_size=batch.size if batch else 1)
-
-    def state_dict(self) -> dict[str, Any]:
-        """As for `ss.Loader`. A batch that is only staged or read ahead does not count.
-
-        >>> import shardstream.torch
-        >>> loader = shardstream.torch.Loader(ss.from_items(range(6)).batch(2))
-        >>> _ = next(iter(loader))
-        >>> loader.state_dict()["position"]
-        2
-        """
-        _, identity = read_state(super().state_dict())
-        return state_of(self._trained, identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As for `ss.Loader`, whose states it also takes.

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _MOST_AUTO_WORKERS = 32
 _EXECUTOR_TASKS = 1024
+_EXECUTOR_TASK_BYTES = 16 << 20
+"""Results wait whole in the caller, so a larger pass has more tasks."""
 
 
 class Crew:
@@ -54,7 +56,7 @@ class InProcess(Crew):
 class Workers(Crew):
     """Starts its processes at the first task."""
 
-    task_bytes = 6 << 20
+    task_bytes = 8 << 20
 
     def __init__(self, workers: int, prefetch: int, timeout: float | None) -> None:
         self.workers = self.threads = workers
@@ -107,7 +109,8 @@ class OnExecutor(Crew):
         count = len(whole.units)
         reads = isinstance(whole, Read)
         layout = (job.stages[whole.stage] if reads else job.chunk_order(whole.stage)).layout
-        cuts = np.linspace(0, count, _EXECUTOR_TASKS + 1).astype(np.int64)
+        tasks = max(_EXECUTOR_TASKS, layout.nbytes // _EXECUTOR_TASK_BYTES if layout else 0)
+        cuts = np.linspace(0, count, tasks + 1).astype(np.int64)
         if layout:
             cuts = layout.bounds[np.searchsorted(layout.bounds, cuts)]
         return [whole.units[start:stop] for start, stop in pairwise(np.unique(cuts).tolist())]

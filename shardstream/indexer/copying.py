@@ -76,11 +76,17 @@ def _options_of_part(manifest: Manifest, files: Iterable[int]) -> dict[str, Any]
     """What must change for some records of these files to be read as they are in the whole."""
     if manifest.format.name == "bin":
         return {"step": None}  # Its windows now lie end to end.
-    if manifest.format.name == "csv":  # A part may lack the cell that made its column text.
-        names = {name for number in files for name in manifest.notes(number).context["names"]}
-        texts = [path[0] for path, field in fields_of(manifest.spec) if field.dtype is str]
-        return {"as_text": [name for name in texts if name in names]}
-    return {}
+    if manifest.format.name != "csv":
+        return {}
+    # A part may lack the cell that made its column text, or that showed quote marks to be text.
+    contexts = [manifest.notes(number).context for number in files]
+    names = {name for context in contexts for name in context["names"]}
+    texts = [path[0] for path, field in fields_of(manifest.spec) if field.dtype is str]
+    quoted = {context["quoted"] for context in contexts}
+    return {
+        "as_text": [name for name in texts if name in names],
+        "quoting": quoted.pop() if len(quoted) == 1 else None,
+    }
 
 
 def _copy(

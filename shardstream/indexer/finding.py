@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardstream import formats
 from shardstream.errors import MissingFileError, UsageError
 from shardstream.manifest.container import MAGIC
 from shardstream.manifest.manifest import Manifest
@@ -42,13 +43,14 @@ class Found:
     companions: list[str] = field(default_factory=list)
 
 
-def find(source: Any, storage: Storage) -> Found:
+def find(source: Any, storage: Storage, chosen: bool = False) -> Found:
+    """`chosen` says that the user named the format."""
     parts = _parts(source)
     if not parts:
         raise UsageError("The list of files is empty.")
     found = Found()
     paths = [part if isinstance(part, Manifest) else storage[part].resolve(part) for part in parts]
-    for part, files in zip(paths, _look_up(paths, storage), strict=True):
+    for part, files in zip(paths, _look_up(paths, storage, chosen), strict=True):
         if isinstance(files, Manifest):
             found.names.append(files.path)
             found.manifests.append(files)
@@ -87,7 +89,7 @@ def _parts(source: Any) -> list[str | Manifest]:
 
 
 def _look_up(
-    parts: list[str | Manifest], storage: Storage
+    parts: list[str | Manifest], storage: Storage, chosen: bool
 ) -> list[Manifest | File | list[File] | None]:
     """What each part is: a manifest, a file, a pattern's matches, or None for a folder."""
 
@@ -102,13 +104,13 @@ def _look_up(
                 raise
             folder = _fixed_part(part)
             return list(store.glob(folder, part.removeprefix(folder)))
-        # A manifest is known by its content too, where looking costs little.
-        if file and (
-            name_of(part).lower().endswith(".manifest")
-            or ((len(parts) == 1 or not is_url(part)) and is_manifest(file, storage))
-        ):
-            return Manifest(part, storage)
-        return file
+        if file is None:
+            return None
+        if name_of(part).lower().endswith(".manifest"):  # Other tools give lists of text this name.
+            ours = not chosen or formats.by_content(_head(file, storage)) != "text"
+        else:  # Ours is known by its content too, where looking costs little.
+            ours = (len(parts) == 1 or not is_url(part)) and is_manifest(file, storage)
+        return Manifest(part, storage) if ours else file
 
     if len(parts) == 1 or not any(isinstance(part, str) and is_url(part) for part in parts):
         return list(map(look_up, parts))
@@ -119,7 +121,11 @@ def _look_up(
 
 
 def is_manifest(file: File, storage: Storage) -> bool:
-    return file.size >= len(MAGIC) and storage[file.path].read(file.path, 0, len(MAGIC)) == MAGIC
+    return _head(file, storage).startswith(MAGIC)
+
+
+def _head(file: File, storage: Storage) -> bytes:
+    return storage[file.path].read(file.path, 0, 64) if file.size else b""
 
 
 def _fixed_part(pattern: str) -> str:

@@ -66,7 +66,7 @@ class _Indexer:
         source = unwrapped(source)
         reuse = isinstance(source, Manifest) and storage_options is None
         self._storage = source.storage if reuse else Storage(storage_options)
-        self._found = find(source, self._storage)
+        self._found = find(source, self._storage, chosen=format is not None)
         self._others: list[str] = []
 
     def open(self) -> Manifest:
@@ -136,7 +136,7 @@ class _Indexer:
                 f"{manifest.path} is one part of a split. Index the corpus, and split it again."
             )
         settings = self._request.agreed([manifest])
-        files = find([file.path for file in manifest.files], self._storage).files
+        files = find([file.path for file in manifest.files], self._storage, manifest.chosen).files
         target = self._output(output) if output else manifest.path
         self._skip |= bool(manifest.bad_records)
         self._request = Request.behind(manifest)
@@ -159,8 +159,7 @@ class _Indexer:
         if there is None:
             return f"{path}/{MANIFEST_NAME}"
         self._found.files = [file for file in self._found.files if file != there]
-        ours = path.endswith(".manifest") or is_manifest(there, self._storage)
-        if path in self._found.named or (there.size and not ours):
+        if path in self._found.named or (there.size and not is_manifest(there, self._storage)):
             raise UsageError(f"{path} is not a manifest, and will not be overwritten.")
         return path
 

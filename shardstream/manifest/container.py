@@ -7,6 +7,7 @@ needed, so that opening costs the same at any size.
 
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -80,7 +81,7 @@ class Container:
     def __init__(self, path: str, storage: Storage) -> None:
         self.path = path
         self._store = storage[path]
-        self._mirror: str | None = None
+        self._mirror: int | None = None
         packed, self._body = self._open_remote() if is_url(path) else self._open_local()
         with self.checking():
             self.header: dict[str, Any] = unpack(packed)
@@ -99,7 +100,7 @@ class Container:
         end = len(self._checked) if stop is None else -(-stop // PAGE)
         page = start // PAGE
         while (page := self._checked.find(0, page, end)) >= 0:
-            if self._mirror and not self._intact(page):
+            if self._mirror is not None and not self._intact(page):
                 self._fetch(self._mirror, page, min(end, page + _PAGES_AT_ONCE))
             self.require(self._intact(page))
             self._checked[page] = 1
@@ -130,7 +131,10 @@ class Container:
     def _locate(self, preamble: bytes | memoryview, size: int) -> tuple[int, int]:
         """Where the header begins, and its checksum."""
         if preamble[: len(MAGIC)] != MAGIC:
-            raise BadFileError(f"{self.path} is not a shardstream manifest, or is a damaged one.")
+            raise BadFileError(
+                f"{self.path} is not a shardstream manifest, or is a damaged one. If it is data, "
+                "give its format=."
+            )
         self.require(len(preamble) == _PREAMBLE.size)
         _, version, checksum, start, length = _PREAMBLE.unpack(preamble)
         if version > VERSION:
@@ -160,22 +164,26 @@ class Container:
         packed = self._store.read(self.path, start, size)
         self.require(_core.crc32c(packed) == checksum)
         self._cache = Cache.configured()
-        self._mirror = f"{self._cache.prepare('manifests')}{hashed_name(packed)}.mirror"
-        with self._cache.writing(), open(self._mirror, "a+b") as mirror:
-            mirror.truncate(start - _PREAMBLE.size)
-            mapping = _core.Mapping(mirror.fileno(), 0, start - _PREAMBLE.size, False)
+        path = f"{self._cache.prepare('manifests')}{hashed_name(packed)}.mirror"
+        with self._cache.writing():
+            # It stays open, since clearing the cache takes its name away.
+            self._mirror = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._mirror).atexit = False
+            os.ftruncate(self._mirror, start - _PREAMBLE.size)
+            mapping = _core.Mapping(self._mirror, 0, start - _PREAMBLE.size, False)
         return packed, memoryview(mapping)
 
-    def _fetch(self, mirror: str, page: int, end: int) -> None:
+    def _fetch(self, mirror: int, page: int, end: int) -> None:
         start, stop = page * PAGE, min(end * PAGE, len(self._body))
         data = self._store.read(self.path, _PREAMBLE.size + start, _PREAMBLE.size + stop)
         # Other processes rely on the pages that they have checked, so only good ones are written.
         pages = [data[at : at + PAGE] for at in range(0, len(data), PAGE)]
         self.require(list(map(_core.crc32c, pages)) == self._checksums[page:end].tolist())
-        with self._cache.writing(), open(mirror, "r+b") as file:
+        with self._cache.writing():
             self._cache.make_room(len(data))
-            file.seek(start)
-            file.write(data)
+            while data:  # Threads and forks share the descriptor, so its position is not used.
+                written = os.pwrite(mirror, data, start)
+                data, start = data[written:], start + written
 
 
 class Table:

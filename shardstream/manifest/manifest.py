@@ -17,6 +17,7 @@ from shardstream.manifest.container import Container, Table, unpack
 from shardstream.manifest.model import FileRow, Indexed, Notes, Settings, Shard, Skipped
 from shardstream.manifest.paths import absolute, folder_of
 from shardstream.manifest.writer import write_manifest
+from shardstream.order.arithmetic import runs_at
 from shardstream.storage.cache import hashed_name
 from shardstream.storage.compression import COMPRESSIONS
 from shardstream.storage.files import Storage
@@ -162,13 +163,11 @@ class Manifest:
         return files, records
 
     def shards_at(self, positions: Indices) -> Indices:
-        if len(positions) and not 0 <= positions.min() <= positions.max() < self.records:
-            raise PositionError(f"Positions must be from 0 to {self.records - 1:,}.")
-        shift, guesses = self._guide
-        shards = guesses.take(positions >> shift)
-        late = (positions >= self.shard_starts[1:].take(shards)).nonzero()[0]
-        shards[late] = self.shard_starts.searchsorted(positions[late], "right") - 1
-        return shards
+        bounds = self.shard_starts
+        try:
+            return runs_at(bounds, positions)
+        except ValueError:
+            raise PositionError(f"Positions must be from 0 to {self.records - 1:,}.") from None
 
     def shards_of(self, number: int) -> range:
         row, after = self._file_rows(number)
@@ -226,14 +225,6 @@ class Manifest:
             members=members,
         )
         return Manifest(path, self.storage)
-
-    @cached_property
-    def _guide(self) -> tuple[int, Indices]:
-        """The shard of every `2**shift`th position, which spares most positions a search."""
-        shift = (self.records // min(64 * self.shard_count + 1, 1 << 16)).bit_length()
-        return shift, self.shard_starts.searchsorted(
-            np.arange(0, self.records, 1 << shift), "right"
-        ) - 1
 
     @cached_property
     def _good_before_skipped(self) -> Indices:

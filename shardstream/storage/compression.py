@@ -117,9 +117,8 @@ class Inflater(Decompressor):
                 self.position += found.start()
                 self._note_entry()
                 self._member = self._isal.IgzipDecompressor(self._flag)
-                self._feed = (
-                    32 << 10
-                )  # What a member leaves unused is copied, and BGZF's are small.
+                # What a member leaves unused is copied, and BGZF's are small.
+                self._feed = 32 << 10
                 return True
             self.position += len(data)
         return False

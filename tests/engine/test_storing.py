@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import shardstream as ss
+from shardstream.engine import crews
 from tests.support.plain import plain
 
 
@@ -36,6 +39,22 @@ def test_a_result_is_reused_until_its_function_or_key_changes(tmp_path, lines):
 
     assert [write(1), write(1), write(2)] == [(1, True), (1, False), (2, True)]
     assert [write(2, key="b"), write(2, key="b")] == [(2, True), (2, False)]
+
+
+def test_a_task_on_an_executor_is_bounded_in_bytes(tmp_path, monkeypatch):
+    class Counting(ThreadPoolExecutor):
+        def submit(self, *call):
+            tasks.append(call)
+            return super().submit(*call)
+
+    tasks = []
+    monkeypatch.setattr(crews, "_EXECUTOR_TASKS", 1)
+    (tmp_path / "a.txt").write_text(("x" * 1023 + "\n") * (48 << 10))
+    with Counting(1) as executor:
+        assert (
+            len(ss.open(tmp_path / "a.txt").write(tmp_path / "out", executor=executor)) == 48 << 10
+        )
+    assert len(tasks) == 3
 
 
 def test_changed_items_are_written_again(tmp_path):

@@ -106,6 +106,12 @@ def test_a_column_of_text_stays_text_in_every_part(tmp_path):
     assert elements(open_manifest(tmp_path / "out")) == [{"code": "12"}]
 
 
+def test_quote_marks_that_are_text_stay_text_in_every_part(tmp_path):
+    (tmp_path / "a.tsv").write_text('n\ttext\n1\t"Never closed\n2\t"Quoted"\n')
+    export(open_manifest(tmp_path / "a.tsv"), np.array([1]), tmp_path / "out")
+    assert elements(open_manifest(tmp_path / "out")) == [{"n": 2, "text": '"Quoted"'}]
+
+
 def test_whole_files_are_exported_under_their_names(tmp_path):
     corpus(tmp_path / "in", "txt")
     export(open_manifest(tmp_path / "in", format="files"), np.array([1, 2]), tmp_path / "out")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardstream.errors import (
+    BadFileError,
     BadRecordError,
     ShardstreamWarning,
     StaleManifestError,
@@ -136,6 +137,20 @@ def test_only_a_manifest_is_overwritten(tmp_path):
         index(tmp_path, tmp_path / "00001.txt" / "index")
     for _ in range(2):
         assert index(tmp_path, tmp_path / "index").file_count == 3
+
+
+def test_another_tools_manifest_is_data(tmp_path):
+    write_corpus(tmp_path / "corpus")
+    foreign = write_lines(tmp_path / "train.manifest", ['{"audio": "a.wav"}'])
+    with pytest.raises(UsageError, match="will not be overwritten"):
+        index(tmp_path / "corpus", foreign)
+    with pytest.raises(BadFileError, match="format="):
+        open_manifest(foreign)
+    ours = index(foreign, tmp_path / "ours.manifest", format="jsonl").path
+    assert read_all(index(ours, format="jsonl")) == [{"audio": "a.wav"}]
+    for damaged in (b"", flipped(Path(ours).read_bytes(), 0)):
+        with pytest.raises(BadFileError, match="damaged"):
+            open_manifest(write(tmp_path / "damaged.manifest", damaged), format="text")
 
 
 @pytest.mark.parametrize("at", [0, 40, -1])

@@ -21,6 +21,7 @@ from shardstream.indexer.indexing import index, open_manifest
 from shardstream.indexer.verifying import verify
 from shardstream.manifest.reader import Reader
 from shardstream.storage import remote
+from shardstream.storage.cache import Cache
 from shardstream.storage.files import Storage
 from tests.support import corpora, servers
 from tests.support.corpora import (
@@ -138,6 +139,17 @@ def test_a_manifest_uploaded_with_its_corpus_is_fetched_as_needed(site, tmp_path
     assert moved.fetched < size / 2
 
 
+def test_clearing_the_cache_frees_a_remote_manifest_and_harms_no_reader(site, cache):
+    rows = [str(number) for number in range(1_500_000)]
+    write_lines(site.folder / "corpus" / "a.txt", rows)
+    index(site.folder / "corpus")
+    manifest = opened(site, "corpus")
+    assert list(cache.rglob("*.mirror"))
+    Cache.configured().clear()
+    assert not list(cache.rglob("*.mirror"))
+    assert Reader(manifest).read([0, 1_000_000]).elements() == ["0", "1000000"]
+
+
 def test_a_manifest_can_be_written_to_a_bucket(s3):
     rows = write_corpus(s3.folder / "data")
     output = f"{s3.url}/indexes/all.manifest"
@@ -224,7 +236,7 @@ def test_credentials_in_a_url_are_used_and_never_kept(web, cache, caplog, form):
     web.failing = 1
     with pytest.raises(StorageError) as failure:
         read_all(manifest)
-    texts = caplog.text, str(failure.value), repr(manifest), manifest.file_path(0)
+    texts = caplog.text, str(failure.value), manifest.path, manifest.file_path(0)
     assert_nowhere(["hunter2"], cache, *texts)
 
 

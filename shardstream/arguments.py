@@ -1,7 +1,7 @@
 """Checks on what callers pass, so that a mistake is named where it is made."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from shardstream.errors import UsageError
@@ -46,4 +46,6 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 def field_names(value: Any) -> list[Any] | None:
     """One name, several, or None."""
+    if not isinstance(value, int | Iterable | None):
+        raise UsageError(f"Expected the name of a field, or a list of names, not {value!r}.")
     return None if value is None else [value] if isinstance(value, str | int) else list(value)

@@ -129,6 +129,9 @@ class Dataset:
     ) -> "Dataset":
         """`fn(element, rng)`. The generator depends on the seed, stage, epoch and element alone.
 
+        An element is known by its position. So branches that are zipped draw alike, as an image and
+        its mask should, unless you give them different seeds.
+
         >>> noisy = ss.from_items([1.0]).random_map(lambda x, rng: x + rng.normal())
         >>> noisy[0] == noisy[0]
         True
@@ -213,6 +216,8 @@ class Dataset:
         >>> ss.from_items([{"a": 1, "b": 2}]).rename({"a": "x"})[0]
         {'x': 1, 'b': 2}
         """
+        if not isinstance(mapping, Mapping):
+            raise UsageError(f"rename takes a dict of new names by old name, not {mapping!r}.")
         return _checked(Rename(self._stage, dict(mapping)))
 
     def apply(self, fn: "Callable[[Dataset], T]") -> T:
@@ -501,6 +506,8 @@ def _unpickled(pickled: bytes) -> Dataset:
 
 
 def _padding(value: Any, side: Side, mask: Mask) -> Padding:
+    if isinstance(mask, str):
+        raise UsageError(f"To name a mask, say whose it is, as in mask={{'input_ids': {mask!r}}}.")
     return Padding(value, one_of("side", side, "right", "left"), mask)
 
 

@@ -197,7 +197,9 @@ def mix(
     'abaaacaa'
     """
     parts = [stage_of(ds, "mix") for ds in datasets]
-    weights = list(map(float, weights)) if isinstance(weights, Iterable) else []
+    if isinstance(weights, Mapping) or not isinstance(weights, Iterable):
+        raise UsageError(f"mix takes its weights as a list, one for each dataset, not {weights!r}.")
+    weights = list(map(float, weights))
     if (
         len(parts) != len(weights)
         or not all(0 <= w < math.inf for w in weights)

@@ -19,7 +19,15 @@ from shardstream.blocks.columns import (
 from shardstream.blocks.ragged import Ragged
 from shardstream.blocks.spec import Path, label
 from shardstream.blocks.structure import flattened, map_leaves
-from shardstream.blocks.values import Kind, all_numbers, kinds_of, numbers, tuple_type
+from shardstream.blocks.values import (
+    Kind,
+    all_numbers,
+    common_dtype,
+    concatenated,
+    kinds_of,
+    numbers,
+    tuple_type,
+)
 from shardstream.errors import ElementError
 
 
@@ -82,16 +90,15 @@ class Batcher(NamedTuple):
     def _arrays(self, arrays: list[Array], path: Path) -> Any:
         # An empty list has no dtype or inner shape of its own, so it has no say.
         telling = [array for array in arrays if array.shape != (0,)] or arrays
-        dtype = np.result_type(*{array.dtype for array in telling})
         shapes = {array.shape for array in arrays}
         if self.ragged and () not in shapes:
             if len({array.shape[1:] for array in telling}) > 1:
                 return arrays
             lengths = np.array([len(array) for array in arrays])
-            return Ragged(np.concatenate(telling, dtype=dtype), offsets_of(lengths))
+            return Ragged(concatenated(telling), offsets_of(lengths))
         if len(shapes) > 1:
             raise _uneven(path, f"the shapes {min(shapes)} and {max(shapes)}")
-        out = self.allocate((len(arrays), *arrays[0].shape), dtype)
+        out = self.allocate((len(arrays), *arrays[0].shape), common_dtype(telling))
         for row, array in enumerate(arrays):
             out[row] = array
         return out

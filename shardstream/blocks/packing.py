@@ -10,6 +10,7 @@ import numpy as np
 from shardstream.blocks.choosing import setting
 from shardstream.blocks.columns import Array, Block, Dense, Indices, Struct, gather, offsets_of
 from shardstream.blocks.padding import filler, pad_spans
+from shardstream.blocks.values import concatenated
 from shardstream.errors import ElementError
 
 SEGMENTS, POSITIONS = "segment_ids", "position_ids"
@@ -34,10 +35,7 @@ class Documents:
                 f"{' and '.join(str(sorted(some)) for some in names)}. Use select first."
             )
         return cls(
-            {
-                name: np.concatenate([part.fields[name] for part in parts])
-                for name in parts[0].fields
-            },
+            {name: concatenated([part.fields[name] for part in parts]) for name in parts[0].fields},
             np.concatenate([part.lengths for part in parts]),
             np.concatenate([part.origins for part in parts]),
         )

@@ -32,6 +32,11 @@ Padded: TypeAlias = tuple[Block, Block | None]
 
 def filler(value: Any, dtype: "np.dtype[Any]", path: Path) -> Array:
     """`value` in a field's dtype, which must hold it."""
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "biufc":
+        raise ElementError(
+            f"The value for {label(path)} must be a number, not {value!r}. For a nested field, "
+            "write a dict such as {'outer.inner': 0}."
+        )
     with np.errstate(all="ignore"):
         fill = np.asarray(value).astype(dtype)
     if dtype.kind in "biu" and fill.item() != value:

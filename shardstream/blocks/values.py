@@ -9,6 +9,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Array
 from shardstream.blocks.ragged import Ragged
+from shardstream.errors import ElementError
 
 
 class Kind(Enum):
@@ -62,7 +63,9 @@ def numbers(value: Any) -> Array | None:
         )
         return None if rounded or array.dtype.kind == "O" else array
     rows = all_numbers(value)
-    return np.stack(rows) if rows and len({row.shape for row in rows}) == 1 else None
+    if not rows or len({row.shape for row in rows}) > 1:
+        return None
+    return np.stack(rows, dtype=common_dtype(rows), casting="unsafe")
 
 
 def all_numbers(values: list[Any]) -> list[Array] | None:
@@ -72,6 +75,23 @@ def all_numbers(values: list[Any]) -> list[Array] | None:
             return None
         arrays.append(array)
     return arrays
+
+
+def common_dtype(arrays: list[Array]) -> "np.dtype[Any]":
+    """NumPy's choice, but for uint64 beside signed integers, which it would round to floats."""
+    dtypes = {array.dtype for array in arrays}
+    common = np.result_type(*dtypes)
+    if common.kind != "f" or any(dtype.kind == "f" for dtype in dtypes):
+        return common
+    if max(int(array.max(initial=0)) for array in arrays) < 1 << 63:
+        return np.dtype(np.int64)
+    if min(int(array.min(initial=0)) for array in arrays) < 0:
+        raise ElementError("No dtype holds both negative integers and those of 2**63 or more.")
+    return np.dtype(np.uint64)
+
+
+def concatenated(arrays: list[Array]) -> Array:
+    return np.concatenate(arrays, dtype=common_dtype(arrays), casting="unsafe")
 
 
 def is_native(value: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Block, Indices
 from shardstream.blocks.joining import join
+from shardstream.blocks.owning import unshared
 from shardstream.engine.tasks import Output
 from shardstream.order.lanes import COMPUTED_WINDOW_BYTES, Lanes
 from shardstream.stages.base import Epoch, Stage
@@ -60,25 +61,25 @@ class ChunkStore:
             started = self._start(self._stage.input, [number for _, number in new], epoch)
             self._coming.update(zip(new, started, strict=True))
 
-    def given(self, positions: Indices, epoch: Epoch) -> Given:
+    def given(self, positions: Indices, epoch: Epoch, lendable: bool) -> Given:
         positions = _ascending(positions)
         self.expect(positions, epoch)
         parts = self._stage.parts(positions)
-        block = join([self._read(number, epoch, len(rows)).take(rows) for number, rows in parts])
+        block = join([self._read(number, epoch, rows) for number, rows in parts])
         self._shrink(spare=len(parts))
-        return Given(positions, block)
+        return Given(positions, block, lendable)
 
-    def _read(self, number: int, epoch: Epoch, count: int) -> Block:
+    def _read(self, number: int, epoch: Epoch, rows: Indices) -> Block:
         key = epoch, number
         if key not in self._held:
             self._obtain(number, epoch)
         held = self._held.pop(key)
-        held.unread -= count
-        if held.unread > 0:
-            self._held[key] = held
-        else:
+        held.unread -= len(rows)
+        if held.unread <= 0:
             self._nbytes -= held.nbytes
-        return held.block
+            return held.block.take(rows)
+        self._held[key] = held
+        return unshared(held.block.take(rows))  # These rows may be asked for again.
 
     def _obtain(self, number: int, epoch: Epoch) -> None:
         stage = self._stage

@@ -13,7 +13,7 @@ import numpy as np
 from shardstream.blocks.columns import Indices
 from shardstream.engine.store import ChunkStore
 from shardstream.engine.tasks import Compute, Job, Output, Read, Task
-from shardstream.stages.base import Epoch, Stage, sources_of
+from shardstream.stages.base import Epoch, Stage, Trait, sources_of
 from shardstream.stages.chunked import Chunked
 from shardstream.stages.files import Corpus
 from shardstream.stages.ordering import Picked, Shuffle
@@ -33,7 +33,9 @@ class Supplies:
     ) -> None:
         self._job = job
         self._start = start
-        scattered = _scattered(job.stages)
+        scattered = _before(job.stages, lambda stage: isinstance(stage, Shuffle | Picked))
+        self._exposed = _before(job.stages, lambda stage: Trait.USER in stage.adds)
+        """The stages whose elements a user's function may change."""
         self._stores: dict[Stage, ChunkStore] = {
             stage: ChunkStore(stage, self._compute, stage in scattered, depth)
             for stage in job.stages
@@ -72,7 +74,9 @@ class Supplies:
         if not self._stores:
             return {}
         return {
-            (self._job.numbers[stage], epoch): self._stores[stage].given(positions, epoch)
+            (self._job.numbers[stage], epoch): self._stores[stage].given(
+                positions, epoch, lendable=stage not in self._exposed
+            )
             for (stage, epoch), positions in self._needs(task).items()
             if stage in self._stores
         }
@@ -118,10 +122,10 @@ class Supplies:
         return started
 
 
-def _scattered(stages: list[Stage]) -> set[Stage]:
-    """The stages that are asked for positions out of order."""
+def _before(stages: list[Stage], matches: Callable[[Stage], bool]) -> set[Stage]:
+    """The stages that lead to one that matches."""
     found: set[Stage] = set()
     for stage in reversed(stages):
-        if stage in found or isinstance(stage, Shuffle | Picked):
+        if stage in found or matches(stage):
             found.update(stage.inputs)
     return found

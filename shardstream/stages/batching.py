@@ -10,7 +10,16 @@ import numpy as np
 
 from shardstream.blocks.batching import Batcher
 from shardstream.blocks.choosing import check_names, chosen_sequences, setting
-from shardstream.blocks.columns import Allocate, Block, Indices, Objects, offsets_of, ranges
+from shardstream.blocks.columns import (
+    Allocate,
+    Block,
+    Dense,
+    Indices,
+    Lists,
+    Objects,
+    offsets_of,
+    ranges,
+)
 from shardstream.blocks.joining import join
 from shardstream.blocks.padding import Padding
 from shardstream.blocks.spec import Field, Path, Spec, map_fields
@@ -39,6 +48,8 @@ class ToLongest:
         parts = in_parts(lambda part: (part, chosen_sequences(part, None)), block)
         paths = dict.fromkeys(path for part, _ in parts for path, _ in leaves(part))
         check_names(paths, self.max_length, *self.padding.options)
+        if len(parts) > 1:
+            _settle_empty_lists(parts)
         longest: dict[Path, int] = {}
         for _, chosen in parts:
             for path, rows in chosen.items():
@@ -54,6 +65,26 @@ class ToLongest:
             return None if field.shape[0] is None else int(self.length(path, field.shape[0]))
 
         return spec and self.padding.spec(spec, None, length)
+
+
+def _settle_empty_lists(parts: list[tuple[Block, dict[Path, Lists]]]) -> None:
+    """An empty list has no type of its own. It takes the rest's, and is padded if they are."""
+    models: dict[Path, Block | None] = {}
+    for part, chosen in parts:
+        for path, _ in leaves(part):
+            if path not in chosen:
+                models.setdefault(path, None)
+            elif not _is_blank(chosen[path]):
+                models[path] = chosen[path].items.slice(0, 0)
+    for _, chosen in parts:
+        for path in [path for path, rows in chosen.items() if _is_blank(rows) and path in models]:
+            offsets = chosen.pop(path).offsets
+            if (model := models[path]) is not None:
+                chosen[path] = Lists(model, offsets)
+
+
+def _is_blank(rows: Lists) -> bool:
+    return isinstance(rows.items, Dense) and rows.items.native and not len(rows.items)
 
 
 def stacked(spec: Spec | None, rows: int | None) -> Spec | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Block, Indices, Objects, offsets_of
 from shardstream.blocks.joining import join
+from shardstream.blocks.owning import owned, unshared
 from shardstream.blocks.spec import Spec
 from shardstream.errors import StaleManifestError, UsageError
 from shardstream.order.lanes import Lanes, Layout
@@ -56,7 +57,7 @@ class Chunked(Stage):
     def finish(self, request: Request, answers: Answers) -> Block:
         positions, places = np.unique(request.positions, return_inverse=True)
         blocks = [self.compute(n, request.epoch).take(rows) for n, rows in self.parts(positions)]
-        return join(blocks).take(places)
+        return unshared(join(blocks).take(places))
 
 
 class Computed(Chunked):
@@ -227,7 +228,7 @@ class Generated(Chunked):
         count = 0
         try:
             for element in self.fn():
-                yield element
+                yield owned(element)
                 count += 1
         except Exception as error:
             error.add_note(f"In {self.call}, after {count} elements.")

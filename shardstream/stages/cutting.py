@@ -15,6 +15,7 @@ from shardstream.blocks.choosing import (
     setting,
 )
 from shardstream.blocks.columns import Block, Dense, Indices, Lists, offsets_of
+from shardstream.blocks.owning import unshared
 from shardstream.blocks.padding import filler, pad_spans
 from shardstream.blocks.spec import Field, Path, Spec, fields_of, label, map_fields
 from shardstream.blocks.structure import is_numeric, leaves, map_leaves, sequences
@@ -151,12 +152,12 @@ class Window(Expansion):
     ) -> Block:
         def column(path: Path, leaf: Block) -> Block:
             if path not in rows:
-                return leaf.take(owners)
+                return unshared(leaf.take(owners))
             items, offsets = rows[path].items, rows[path].offsets
             starts = offsets[owners] + shifts
             stops = np.minimum(starts + self.size, offsets[owners + 1])
             if not isinstance(items, Dense):
-                return rows[path].spans(starts, stops)
+                return unshared(rows[path].spans(starts, stops))
             fill = filler(setting(self.value, path, 0), items.array.dtype, path)
             return Dense(pad_spans(items.array, starts, stops, self.size, fill))
 

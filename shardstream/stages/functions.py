@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from shardstream.blocks.batching import Batcher
 from shardstream.blocks.columns import Block
+from shardstream.blocks.owning import Keeper
 from shardstream.blocks.spec import Spec
 from shardstream.blocks.structure import from_batch
 from shardstream.errors import ElementError
 from shardstream.order.arithmetic import key_of
 from shardstream.stages.base import Epoch, Trait, name_of, walk
 from shardstream.stages.local import Expansion, Local, Piece, Transform, pieces_of
+
+Traced: TypeAlias = Iterator[tuple[Any, int]]
+"""Elements, each with its origin."""
 
 
 class Calling(Local):
@@ -23,31 +28,38 @@ class Calling(Local):
     def adds(self) -> Trait:
         return Trait.USER
 
+    @cached_property
+    def keeper(self) -> Keeper:
+        return Keeper()
 
-def elements_of(pieces: Iterable[Piece]) -> Iterator[tuple[Any, int]]:
-    for block, origins in pieces:
-        yield from zip(block, origins.tolist(), strict=True)
+
+class Elementwise(Calling):
+    """Calls its function on one element at a time."""
+
+    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
+        pairs = (zip(block, origins.tolist(), strict=True) for block, origins in pieces)
+        return pieces_of(self.results(chain.from_iterable(pairs), epoch))
+
+    def results(self, elements: Traced, epoch: Epoch) -> Traced:
+        raise NotImplementedError
 
 
-class Map(Calling, Transform):
+class Map(Elementwise, Transform):
     @property
     def call(self) -> str:
         return f"map({name_of(self.fn)})"
 
-    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
-        return pieces_of(self._results(pieces, epoch))
-
-    def _results(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[tuple[Any, int]]:
-        fn = self.fn
-        for element, origin in elements_of(pieces):
+    def results(self, elements: Traced, epoch: Epoch) -> Traced:
+        fn, keep = self.fn, self.keeper.keep
+        for element, origin in elements:
             try:
-                yield fn(element), origin
+                yield keep(fn(element)), origin
             except Exception as error:
                 self.blame(error, origin, epoch)
                 raise
 
 
-class RandomMap(Calling, Transform):
+class RandomMap(Elementwise, Transform):
     seed: int
 
     @property
@@ -67,17 +79,15 @@ class RandomMap(Calling, Transform):
         """Tells this stage's draws from those of the same seed before it."""
         return sum(isinstance(stage, RandomMap) for stage in walk(self.input))
 
-    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
-        return pieces_of(self._results(pieces, epoch))
-
-    def _results(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[tuple[Any, int]]:
+    def results(self, elements: Traced, epoch: Epoch) -> Traced:
         expanded = any(isinstance(stage, Expansion) for stage in self.chunks.chain)
         previous, sibling = -1, 0
-        for element, origin in elements_of(pieces):
+        for element, origin in elements:
             previous, sibling = origin, sibling + 1 if expanded and origin == previous else 0
             key = key_of("random_map", self.seed, self._earlier, epoch.draw, origin, sibling)
+            rng = np.random.Generator(np.random.PCG64(key))
             try:
-                yield self.fn(element, np.random.Generator(np.random.PCG64(key))), origin
+                yield self.keeper.keep(self.fn(element, rng)), origin
             except Exception as error:
                 self.blame(error, origin, epoch)
                 raise
@@ -103,7 +113,7 @@ class MapBatches(Calling, Transform):
                     raise
 
     def _apply(self, block: Block) -> Block:
-        result = from_batch(self.fn(Batcher(ragged=True).batch(block)))
+        result = from_batch(self.keeper.keep(self.fn(Batcher(ragged=True).batch(block))))
         if len(result) != len(block):
             raise ElementError(
                 f"{self.call} was given {len(block)} elements and returned {len(result)}. To "
@@ -139,7 +149,7 @@ class Filter(Calling, Expansion):
                 raise failure
 
 
-class FlatMap(Calling, Expansion):
+class FlatMap(Elementwise, Expansion):
     size: int | None
 
     @property
@@ -158,17 +168,14 @@ class FlatMap(Calling, Expansion):
     def each(self) -> int | None:
         return self.size
 
-    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
-        return pieces_of(self._results(pieces, epoch))
-
-    def _results(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[tuple[Any, int]]:
-        for element, origin in elements_of(pieces):
+    def results(self, elements: Traced, epoch: Epoch) -> Traced:
+        for element, origin in elements:
             try:
                 count = 0
                 for count, output in enumerate(self._outputs(element), 1):
                     if self.size is not None and count > self.size:
                         break
-                    yield output, origin
+                    yield self.keeper.keep(output), origin
                 if self.size not in (None, count):
                     found = "more" if count > (self.size or 0) else count
                     raise ElementError(f"size={self.size}, but the function gave {found}.")

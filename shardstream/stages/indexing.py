@@ -33,6 +33,8 @@ def sliced(stage: Stage, index: slice) -> Stage:
         None if part is None else operator.index(part)
         for part in (index.start, index.stop, index.step)
     )
+    if step == 0:
+        raise UsageError("A slice's step cannot be 0.")
     if (start or 0) >= 0 and (stop or 0) >= 0 and (step is None or step > 0):
         return Slice(stage, start or 0, stop, step or 1)
     span = range(exact_length(stage, "A slice from the end"))[index]

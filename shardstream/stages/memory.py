@@ -1,4 +1,4 @@
-"""Sources whose elements are already in memory."""
+"""Sources whose elements are already in memory. They give copies, which a function may change."""
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -11,6 +11,7 @@ from shardstream.blocks.columns import Block, Dense, Objects
 from shardstream.blocks.describing import spec_of_block
 from shardstream.blocks.hashing import content_key
 from shardstream.blocks.joining import join
+from shardstream.blocks.owning import owned, unshared
 from shardstream.blocks.spec import Spec
 from shardstream.stages.base import Answers, Request, Stage, Trait
 
@@ -59,8 +60,7 @@ class Items(Stage):
             except Exception as error:
                 error.add_note(f"In {self.call}, on item {position}.")
                 raise
-            # A function that sets a key on its element must not change the next epoch.
-            values.append(value.copy() if type(value) is dict else value)
+            values.append(owned(value))
         return Objects(values)
 
 
@@ -90,7 +90,7 @@ class Arrays(Stage):
         return self.block.nbytes / max(len(self.block), 1)
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        return self.block.take(request.positions)
+        return unshared(self.block.take(request.positions))
 
 
 def coalesced(parts: Sequence[Stage]) -> list[Stage]:

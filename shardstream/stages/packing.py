@@ -118,4 +118,7 @@ class Pack(Expansion):
         return {k: items.array for k, items in columns.items() if isinstance(items, Dense)}, lengths
 
     def _check_names(self, paths: Iterable[Path]) -> None:
-        check_names([(_name(path),) for path in paths], self.eos, self.value, self.start)
+        names = list(map(_name, paths))
+        check_names([(name,) for name in names], self.eos, self.value, self.start)
+        if taken := [name for name in names if name in (SEGMENTS, POSITIONS)]:
+            raise ElementError(f"pack would overwrite {taken[0]!r}. Rename it, or leave it out.")

@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from shardstream.blocks.columns import Block, Indices
+from shardstream.blocks.owning import unshared
 from shardstream.order.arithmetic import positions_of
 from shardstream.stages.base import Epoch, Request, Stage, Trait
 from shardstream.stages.local import PIECE_BYTES, Chunks, Local, Piece
@@ -19,13 +20,14 @@ class Given:
 
     positions: Indices
     block: Block
-    lent: bool = False
+    lendable: bool = False
+    """Whether the block itself may be given, once: two fields must not share their memory."""
 
     def at(self, positions: Indices) -> Block:
-        if np.array_equal(positions, self.positions) and not self.lent:
-            self.lent = True  # Two fields of a batch must not share their memory.
+        if self.lendable and np.array_equal(positions, self.positions):
+            self.lendable = False
             return self.block
-        return self.block.take(np.searchsorted(self.positions, positions))
+        return unshared(self.block.take(np.searchsorted(self.positions, positions)))
 
 
 class Reading:

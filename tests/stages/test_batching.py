@@ -100,3 +100,39 @@ def test_an_element_past_the_budget_is_named():
     with pytest.raises(ValueError, match="max_tokens=4") as caught:
         list(ss.from_items([[1], [1] * 5]).bucket_batch(max_tokens=4))
     assert "element 1 " in caught.value.__notes__[0]
+
+
+def test_an_empty_list_is_padded_like_the_rest_of_its_batch():
+    full = {"x": np.float32([1.5]), "pairs": [[1, 2]], "tags": ["a"]}
+    batch = ss.from_items([{key: [] for key in full}, full]).padded_batch(2, mask=True)[0]
+    assert batch["x"].dtype == np.float32
+    assert batch["pairs"].tolist() == [[[0, 0]], [[1, 2]]]
+    assert batch["tags"] == [[], ["a"]]
+    assert "tags_mask" not in batch
+
+
+def test_signed_and_unsigned_integers_are_not_rounded():
+    rows = [[2**63 + 1, 2**63 + 3], [1, 2]]
+    ds = ss.from_items(rows)
+    assert ds.batch(2)[0].tolist() == ds.batch(2, ragged=True)[0].tolist() == rows
+    assert [row["tokens"].tolist() for row in ds.pack(4)] == [[*rows[0], *rows[1]]]
+    assert ss.from_items([rows]).batch(1)[0].tolist() == [rows]
+    assert ss.from_items([np.uint64([2**62 + 1]), [-1]]).batch(2)[0].tolist() == [[2**62 + 1], [-1]]
+    with pytest.raises(ss.ElementError, match="No dtype"):
+        ss.from_items([rows[0], [-1, 2]]).batch(2)[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ds: ds.padded_batch(2, mask="real"), "whose it is"),
+        (lambda ds: ds.bucket_batch(len, size=2), "name of a field"),
+        (lambda ds: ds.pad(2, value={"a": {"b": 7}})[0], "outer.inner"),
+        (lambda ds: ds.rename(5), "dict of new names"),
+        (lambda ds: ss.mix([ds, ds], {0: 3, 1: 1}), "as a list"),
+        (lambda ds: list(ds.rename({"c": "position_ids"}).pack(2)), "overwrite 'position_ids'"),
+    ],
+)
+def test_a_mistaken_argument_is_named(call, message):
+    with pytest.raises(ss.ShardstreamError, match=message):
+        call(ss.from_items([{"a": {"b": [1]}, "c": [2]}]))

@@ -55,7 +55,7 @@ def _run() -> int:
         return _WRONG_CALL
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "shardstream"
-        messages.say(f"Error: {error.format_message()}\n  See '{path} --help'.")
+        messages.say(f"Error: {_complaint(error)}\n  See '{path} --help'.")
         return _WRONG_CALL
     except BrokenPipeError:
         return _SIGNALLED + signal.SIGPIPE
@@ -64,6 +64,13 @@ def _run() -> int:
         wrong = isinstance(error, UsageError | MissingFileError | MissingExtraError)
         return _WRONG_CALL if wrong else _FAILED
     return 0
+
+
+def _complaint(error: click.UsageError) -> str:
+    """Of a missing option, click tells only the name."""
+    if isinstance(error, click.MissingParameter) and isinstance(error.param, click.Option):
+        return f"{error.param.opts[0]} {error.param.metavar} is missing. {error.param.help}"
+    return error.format_message()
 
 
 def _drop_unwritten() -> None:

@@ -11,14 +11,21 @@ from shardstream.indexer.placing import local_folder
 
 @click.command("convert")
 @options.source
-@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="DIR",
+    help="The copy goes in this new or empty folder.",
+)
 @options.reading
 @options.as_json
 def command(source: tuple[str, ...], output: str, how: options.How, as_json: bool) -> None:
     """Rewrite a corpus as seekable zstd.
 
-    Random access and resuming are then fast, and `zstd -d` still reads the files. DIR appears,
-    with its manifest, only when it is complete.
+    The format stays what it was. Random access and resuming are then fast, and `zstd -d` still
+    reads the files. DIR appears, with its manifest, only when it is complete. Parquet is refused,
+    as it has no need of this.
 
     \b
     Example:

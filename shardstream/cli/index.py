@@ -10,6 +10,7 @@ from shardstream.indexer.indexing import index
 @click.command("index")
 @options.source
 @click.option("-o", "--output", metavar="FILE", help="Where the manifest goes.")
+@click.option("--rescan", is_flag=True, help="Also scan the files that kept their size and time.")
 @options.reading
 @options.workers
 @options.scheduler
@@ -17,6 +18,7 @@ from shardstream.indexer.indexing import index
 def command(
     source: tuple[str, ...],
     output: str | None,
+    rescan: bool,
     how: options.How,
     workers: int | str,
     scheduler: str | None,
@@ -33,5 +35,6 @@ def command(
       shardstream index 'tokens/*.bin' -O dtype=uint16 -O length=1024 -o tokens.manifest
     """
     with options.executor_at(scheduler) as executor:
-        manifest = index(source, output, workers=workers, executor=executor, **how)
+        manifest = index(source, output, workers=workers, executor=executor, rescan=rescan, **how)
+    _ = manifest.spec  # What the survey has to warn of is told now, and not first in training.
     print_facts(facts_of(manifest), as_json)

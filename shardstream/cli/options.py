@@ -21,7 +21,7 @@ How: TypeAlias = dict[str, Any]
 """How files are read: the keywords that `ss.open` and `ss.index` share."""
 
 _WORDS = {"true": True, "false": False, r"\t": "\t"}
-_NOT_OF_FORMATS = {"source", "output", "workers", "executor"}
+_NOT_OF_FORMATS = {"source", "output", "workers", "executor", "rescan"}
 
 
 def _pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:

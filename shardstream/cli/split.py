@@ -21,7 +21,7 @@ _NAME = re.compile(r"(?!shardstream$|.*\.manifest$)\w[\w.-]{0,49}", re.IGNORECAS
 
 @click.command("split")
 @click.argument("arguments", nargs=-1, required=True, metavar="SOURCE... NAME=SIZE...")
-@click.option("-o", "--output", required=True, metavar="DIR", help="Where the manifests go.")
+@click.option("-o", "--output", required=True, metavar="DIR", help="The parts go in this folder.")
 @click.option("--seed", type=int, default=0, metavar="S", help="By default 0.")
 @click.option(
     "--by",

@@ -22,7 +22,7 @@ def command(source: tuple[str, ...], how: options.How, as_json: bool) -> None:
     Example:
       shardstream verify corpus/
     """
-    manifest, differences = verify(source, **how)
+    manifest, differences, unnoticed = verify(source, **how)
     facts = facts_of(manifest)
     if as_json:
         print_json(facts | {"differences": [difference._asdict() for difference in differences]})
@@ -33,5 +33,5 @@ def command(source: tuple[str, ...], how: options.How, as_json: bool) -> None:
     if differences:
         raise StaleManifestError(
             f"The files differ from {manifest.path}. Put them back as they were, or accept them "
-            "with `shardstream index`."
+            f"with `shardstream index{' --rescan' * unnoticed}`."
         )

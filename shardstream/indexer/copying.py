@@ -34,14 +34,25 @@ from shardstream.storage.stored import as_file
 from shardstream.workers.cores import usable_cores
 
 _HEAD_BYTES = 1 << 20
+_SEEKABLE = {
+    "parquet": "Parquet can already be read from any row group",
+    "files": "Records that are whole files can already be read in any order",
+}
 
 
 def convert(manifest: Manifest, folder: Folder) -> Manifest:
     """Every plain byte of the corpus, as seekable zstd."""
     if manifest.selection:
-        raise UsageError(f"{manifest.path} is one part of a split. Use `split --export` for that.")
-    if manifest.format.name in ("parquet", "files"):
-        raise UsageError(f"The {manifest.format.name} format is entered anywhere as it is.")
+        raise UsageError(
+            f"{manifest.path} is one part of a split, and convert copies whole files. Convert the "
+            "corpus and split the copy, or give `shardstream split` the flag --export."
+        )
+    if manifest.format.name in _SEEKABLE:
+        raise UsageError(
+            "convert keeps a corpus's format, and only compresses it as seekable zstd. "
+            f"{_SEEKABLE[manifest.format.name]}, so open the files as they are. For another "
+            "format, use ss.open(source).write(folder, format=...) in Python."
+        )
 
     def copy(source: Source, path: Path) -> None:
         save(path, _compressed(_checked(manifest, source), "zstd"), "zstd")

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardstream.arguments import one_of, worker_count
 from shardstream.errors import BadFileError, MissingFileError, ShardstreamWarning, UsageError
@@ -38,16 +38,24 @@ def index(
     *,
     workers: int | str = "auto",
     executor: "Executor | None" = None,
+    rescan: bool = False,
     **how: Any,
 ) -> Manifest:
-    """The work of `ss.index`."""
+    """The work of `ss.index`. With `rescan`, no file is trusted for its size and time."""
     count = usable_cores() if worker_count(workers) == "auto" else max(int(workers), 1)
-    return _Indexer(source, **how).index(os.fspath(output) if output else None, count, executor)
+    scan = _Scan(count, executor, rescan)
+    return _Indexer(source, **how).index(os.fspath(output) if output else None, scan)
 
 
 def last_manifest(source: Any, **how: Any) -> tuple[Manifest, list[str]]:
     """The manifest of `source` as it was last written, and the data files that it does not name."""
     return _Indexer(source, **how).last()
+
+
+class _Scan(NamedTuple):
+    workers: int
+    executor: "Executor | None" = None
+    everything: bool = False
 
 
 class _Indexer:
@@ -88,12 +96,12 @@ class _Indexer:
             # A folder's own manifest is its owner's word on its bad records.
             if self._current(manifest, settings, files, tolerant=manifest in beside):
                 return self._report(manifest)
-        return self._report(self._build(target, settings, files, earlier, usable_cores(), None))
+        return self._report(self._build(target, settings, files, earlier, _Scan(usable_cores())))
 
-    def index(self, output: str | None, workers: int, executor: "Executor | None") -> Manifest:
+    def index(self, output: str | None, scan: _Scan) -> Manifest:
         found = self._found
         if len(found.names) == 1 and found.manifests:
-            return self._refresh(found.manifests[0], output, workers, executor)
+            return self._refresh(found.manifests[0], output, scan)
         if output:
             target = self._output(output)
         elif found.folder and not is_url(found.folder) and os.access(found.folder, os.W_OK):
@@ -103,9 +111,10 @@ class _Indexer:
         earlier = list(self._load(target, *found.beside, self._in_cache(), whole=True))
         beside = [manifest for manifest in earlier if manifest.path in found.beside]
         settings, files = self._choose(earlier, beside)
-        if earlier and earlier[0].path == target and self._current(earlier[0], settings, files):
+        in_place = earlier and earlier[0].path == target
+        if in_place and not scan.everything and self._current(earlier[0], settings, files):
             return self._report(earlier[0])
-        return self._report(self._build(target, settings, files, earlier, workers, executor))
+        return self._report(self._build(target, settings, files, earlier, scan))
 
     def last(self) -> tuple[Manifest, list[str]]:
         found = self._found
@@ -127,9 +136,7 @@ class _Indexer:
         listed = {file.path for file in manifest.files}
         return manifest, [file.path for file in files if file.path not in listed]
 
-    def _refresh(
-        self, manifest: Manifest, output: str | None, workers: int, executor: "Executor | None"
-    ) -> Manifest:
+    def _refresh(self, manifest: Manifest, output: str | None, scan: _Scan) -> Manifest:
         """Brings a manifest up to date with the files that it names."""
         if manifest.selection:
             raise UsageError(
@@ -141,7 +148,7 @@ class _Indexer:
         self._skip |= bool(manifest.bad_records)
         self._request = Request.behind(manifest)
         self._found.manifests = []
-        return self._report(self._build(target, settings, files, [manifest], workers, executor))
+        return self._report(self._build(target, settings, files, [manifest], scan))
 
     def _in_cache(self) -> str:
         request = self._request
@@ -217,33 +224,27 @@ class _Indexer:
         settings: Settings,
         files: list[File],
         earlier: list[Manifest],
-        workers: int,
-        executor: "Executor | None",
+        scan: _Scan,
     ) -> Manifest:
         # Opening a corpus that is indexed needs none of these.
         from shardstream.indexer.journal import journal_for
         from shardstream.indexer.parallel import scan_files
         from shardstream.indexer.scanning import Scanner
 
-        named = self._found.manifests
         if target.startswith((cache := Cache.configured()).path("manifests")):
             cache.prepare("manifests")
         with journal_for(target, settings, self._skip) as journal:
-            for manifest in self._load(target, whole=True, quiet=True):
-                if self._current(manifest, settings, files):  # Another indexer has been first.
-                    return manifest
-            known: dict[File, tuple[Manifest, int]] = {}
-            for manifest in (*earlier, *named):
-                if manifest.settings == settings or manifest in named:
-                    tolerant = self._skip or manifest in named or not manifest.bad_records
-                    for number, file in enumerate(manifest.files):
-                        if tolerant or not manifest.skipped_in(number):
-                            known[file] = manifest, number
+            known = {}
+            if not scan.everything:
+                for manifest in self._load(target, whole=True, quiet=True):
+                    if self._current(manifest, settings, files):  # Another indexer has been first.
+                        return manifest
+                known = self._known(earlier, settings)
             new = [f for f in dict.fromkeys(files) if f not in known and f not in journal]
             log.info("Scanning %d of %d files.", len(new), len(files))
             if new:
                 scanner = Scanner(settings, self._storage, self._skip)
-                scan_files(scanner, new, journal, workers, executor)
+                scan_files(scanner, new, journal, scan.workers, scan.executor)
 
             def indexed(file: File) -> Indexed:
                 return Manifest.indexed(*known[file]) if file in known else journal[file]
@@ -251,6 +252,20 @@ class _Indexer:
             chosen = self._request.format is not None
             write_manifest(target, self._storage, settings, map(indexed, files), chosen=chosen)
             return Manifest(target, self._storage)
+
+    def _known(
+        self, earlier: list[Manifest], settings: Settings
+    ) -> dict[File, tuple[Manifest, int]]:
+        """Where each file is described. The first manifest counts: a rescan mends only that."""
+        named = self._found.manifests
+        known: dict[File, tuple[Manifest, int]] = {}
+        for manifest in (*named, *earlier):
+            if manifest.settings == settings or manifest in named:
+                tolerant = self._skip or manifest in named or not manifest.bad_records
+                for number, file in enumerate(manifest.files):
+                    if tolerant or not manifest.skipped_in(number):
+                        known.setdefault(file, (manifest, number))
+        return known
 
     def _report(self, manifest: Manifest) -> Manifest:
         ours = (MANIFEST_NAME, ".shardstream-")

@@ -13,6 +13,7 @@ from shardstream.indexer.indexing import last_manifest
 from shardstream.indexer.progress import progress
 from shardstream.manifest.manifest import Manifest
 from shardstream.storage.plain import Forward
+from shardstream.storage.store import File
 from shardstream.storage.stored import Stored
 from shardstream.workers.cores import usable_cores
 
@@ -28,6 +29,8 @@ class Verdict(NamedTuple):
     manifest: Manifest
     differences: list[Difference]
     """In corpus order. There are none if the files are as they were indexed."""
+    unnoticed: bool
+    """Whether a file differs and has kept its size and time, so that indexing would trust it."""
 
 
 def verify(source: Any, **how: Any) -> Verdict:
@@ -40,7 +43,7 @@ def verify(source: Any, **how: Any) -> Verdict:
         layered = manifest.settings.layers(manifest.file(number)[1])
         step = max(len(shards), 1) if layered else _SHARDS_AT_ONCE
         tasks += [(number, shards[at : at + step]) for at in range(0, len(shards) or 1, step)]
-    stopped, differences = Event(), []
+    stopped, differences, changed = Event(), [], set()
     threads = max(usable_cores(), 16 * manifest.remote)
     with progress("Verifying", manifest.nbytes) as advance:
         pool = ThreadPoolExecutor(threads)
@@ -48,12 +51,22 @@ def verify(source: Any, **how: Any) -> Verdict:
             found = pool.map(lambda task: _compare(manifest, task[0], task[1], stopped), tasks)
             for (number, shards), problems in zip(tasks, found, strict=True):
                 differences += [Difference(manifest.file_path(number), text) for text in problems]
+                if problems:
+                    changed.add(manifest.file(number)[0])
                 advance(manifest.nbytes * len(shards) // max(manifest.shard_count, 1))
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)
     differences += [Difference(path, "it is not in the manifest") for path in unlisted]
-    return Verdict(manifest, list(dict.fromkeys(differences)))
+    unnoticed = any(_looks_unchanged(manifest, file) for file in changed)
+    return Verdict(manifest, list(dict.fromkeys(differences)), unnoticed)
+
+
+def _looks_unchanged(manifest: Manifest, file: File) -> bool:
+    try:
+        return manifest.storage[file.path].stat(file.path) == file
+    except (MissingFileError, StorageError):
+        return False
 
 
 def _compare(manifest: Manifest, number: int, shards: range, stopped: Event) -> list[str]:

@@ -15,7 +15,7 @@ import zstandard
 import shardstream as ss
 from shardstream import formats
 from shardstream.cli import messages
-from tests.support.corpora import flipped, write, write_jsonl
+from tests.support.corpora import flipped, overwrite_unnoticed, write, write_jsonl
 from tests.support.servers import s3, web  # noqa: F401
 from tests.support.tfrecord import write_tfrecord
 
@@ -64,6 +64,11 @@ def test_a_bad_record_stops_it_or_is_reported(shell):
     done = shell("index", "a.jsonl", "--on-bad", "skip", "--json")
     assert [lines_of(done)[0][key] for key in ("records", "bad_records")] == [2, 1]
     assert "Warning: Left out 1 bad record:\n" in done.stderr
+
+
+def test_index_gives_the_warnings_of_the_survey(shell):
+    write(Path("a.csv"), b"n\n1\n2\nn/a\n")
+    assert "record 2 has 'n/a'" in shell("index", "a.csv").stderr
 
 
 def test_options_reach_the_format(shell):
@@ -159,7 +164,21 @@ def test_verify_lists_what_differs(shell, records, tmp_path):
     Path("corpus/b.jsonl.gz").rename("corpus/c.jsonl.gz")
     found = shell.json("verify", "corpus", status=1)["differences"]
     assert [Path(one["path"]).name for one in found] == ["a.jsonl", "b.jsonl.gz", "c.jsonl.gz"]
-    assert shell("verify", "corpus", status=1).stdout.startswith(f"{changed} ")
+    done = shell("verify", "corpus", status=1)
+    assert done.stdout.startswith(f"{changed} ")
+    assert "`shardstream index`" in done.stderr
+
+
+@pytest.mark.parametrize("source", ["corpus", "corpus/a.jsonl", "corpus/shardstream.manifest"])
+def test_verifys_advice_mends_a_change_that_kept_size_and_time(shell, source):
+    path = write(Path("corpus/a.jsonl"), b"1\n2\n")
+    ss.index("corpus")
+    ss.index(path)
+    overwrite_unnoticed(path, b"123\n")
+    assert "`shardstream index --rescan`" in shell("verify", source, status=1).stderr
+    assert shell.json("index", source, "--rescan")["records"] == 1
+    assert shell.json("verify", source)["differences"] == []
+    assert list(ss.open(source)) == [123]
 
 
 def test_convert_keeps_every_byte(shell, records):
@@ -168,6 +187,17 @@ def test_convert_keeps_every_byte(shell, records):
         assert file.read() == gzip.decompress(Path("corpus/b.jsonl.gz").read_bytes())
     assert list(ss.open("seekable")) == records
     assert "twice" in shell("convert", "corpus", "-o", "corpus/seekable", status=2).stderr
+
+
+def test_convert_says_what_it_needs_and_that_it_keeps_the_format(shell):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    pq.write_table(pa.table({"n": [1]}), "a.parquet")
+    missing = shell("convert", "a.parquet", status=2).stderr
+    assert "-o DIR is missing. The copy goes in this new or empty folder." in missing
+    refused = shell("convert", "a.parquet", "-o", "copy", status=2).stderr
+    assert "keeps a corpus's format" in refused
+    assert "Parquet can already be read from any row group" in refused
+    assert not Path("copy").exists()
 
 
 def test_cache_shows_and_clears(shell, records, cache):

@@ -15,6 +15,7 @@ from shardstream.errors import (
 from shardstream.indexer.indexing import index, open_manifest
 from tests.support.corpora import (
     flipped,
+    overwrite_unnoticed,
     read_all,
     rewrite,
     scans,
@@ -63,6 +64,16 @@ def test_an_update_scans_only_what_changed_and_equals_a_fresh_index(tmp_path, up
     assert (updated.digest, updated.spec) == (fresh.digest, fresh.spec)
     assert repr(updated.spec) == "{'x': int64}"
     assert read_all(updated) == [{"x": x} for x in (1, 7, 4, 5)]
+
+
+def test_a_rescan_outweighs_an_older_manifest_in_the_cache(tmp_path):
+    path = write_lines(tmp_path / "a.txt", ["a", "b"])
+    open_manifest(tmp_path)
+    overwrite_unnoticed(path, b"abc\n")
+    assert len(index(tmp_path)) == 2
+    assert len(index(tmp_path, rescan=True)) == 1
+    write_lines(tmp_path / "b.txt", ["d"])
+    assert read_all(open_manifest(tmp_path)) == read_all(index(tmp_path)) == ["abc", "d"]
 
 
 def test_a_named_manifest_is_stale_until_it_is_indexed(tmp_path):

@@ -7,15 +7,13 @@ from shardstream.errors import MissingFileError
 from shardstream.indexer.indexing import index
 from shardstream.indexer.verifying import verify
 from tests.support import corpora
-from tests.support.corpora import flipped, lines, write_corpus, write_lines
+from tests.support.corpora import flipped, lines, overwrite_unnoticed, write_corpus, write_lines
 
 small_shards = corpora.small_shards
 
 
 def flip_unnoticed(path, at):
-    status = path.stat()
-    path.write_bytes(flipped(path.read_bytes(), at % status.st_size))
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    overwrite_unnoticed(path, flipped(path.read_bytes(), at % path.stat().st_size))
 
 
 def test_every_difference_is_listed(tmp_path, small_shards):

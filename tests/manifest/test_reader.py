@@ -122,8 +122,7 @@ def test_a_change_in_the_middle_of_a_read_gives_no_wrong_record(tmp_path, monkey
 def test_bytes_that_a_decoder_refuses_are_traced_to_their_file(tmp_path):
     for name in "ab":
         path = write_jsonl(tmp_path / f"{name}.jsonl", [{"x": 123}])
-    reader, status = Reader(open_manifest(tmp_path)), path.stat()
-    path.write_bytes(b'{"x": "a"}\n')
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    reader = Reader(open_manifest(tmp_path))
+    corpora.overwrite_unnoticed(path, b'{"x": "a"}\n')
     with pytest.raises(StaleManifestError, match=r"b.jsonl"):
         reader.read([0, 1])

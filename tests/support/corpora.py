@@ -68,6 +68,13 @@ def rewrite(path, data):
     os.utime(path, ns=(before + 10**9, before + 10**9))
 
 
+def overwrite_unnoticed(path, data):
+    """With the same size and time."""
+    status = path.stat()
+    assert path.write_bytes(data) == status.st_size
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def flipped(data, at):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 

@@ -1,5 +1,6 @@
 """Token files with no header: a record is a window of values, and never spans two files."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -8,7 +9,7 @@ import numpy as np
 
 from shardstream.blocks.columns import Block, Dense, Indices
 from shardstream.blocks.spec import Field, Spec
-from shardstream.errors import BadFileError, UsageError
+from shardstream.errors import BadFileError, ShardstreamWarning, UsageError
 from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
 from shardstream.formats.npy import Npy
 
@@ -17,6 +18,8 @@ _LONGEST = 1 << 48  # So that a window's size in bytes is far from overflowing.
 
 @dataclass(frozen=True)
 class Bin(TableFormat):
+    """The survey is None, or how many files are too short for a record, and their most values."""
+
     name = "bin"
 
     dtype: Any = None
@@ -49,6 +52,8 @@ class Bin(TableFormat):
                 "short or dtype= is wrong."
             )
         width, stride = self._window()
+        if 0 < size < width:
+            return Table([], [1, size // dtype.itemsize])
         count = (size - width) // stride + 1
         rows = max(SHARD_BYTES // stride, width // stride, 1)
         bounds = [(first, min(first + rows, count)) for first in range(0, count, rows)]
@@ -57,9 +62,19 @@ class Bin(TableFormat):
         )
 
     def merge(self, surveys: Sequence[Survey]) -> Survey:
-        return None
+        short = list(filter(None, surveys))
+        return [sum(n for n, _ in short), max(most for _, most in short)] if short else None
 
     def spec(self, survey: Survey) -> Spec:
+        if survey:
+            count, most = survey
+            files = "A bin file has" if count == 1 else f"{count:,} bin files have at most"
+            warnings.warn(
+                f"{files} {most:,} values, too few for one element of length={self.length}, and "
+                "an element never spans two files. Lower length=, check dtype=, or join the files.",
+                ShardstreamWarning,
+                stacklevel=2,
+            )
         return Field(np.dtype(self.dtype).newbyteorder("="), (self.length,))
 
     def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:

@@ -42,7 +42,8 @@ _UNSETTLED = {"grouped": "point", "comma": "stray"}
 _LINE_ENDS = re.compile(rb"[\r\n]+")
 _PROBE_BYTES = 1 << 19
 _TOTAL = re.compile(
-    r"(grand |sub-?)?(total[es]?|totaal|sum|summe|gesamt(summe)?|итого|合计|总计|合計) ?(:|\(.*\))?",
+    r"(grand |sub-?)?(total[es]?|totaal|sum|summe|gesamt(summe)?|итого|合计|总计|合計)"
+    r" ?(:|\(.*\))?",
     re.IGNORECASE,
 )
 

@@ -5,6 +5,7 @@ import shardstream as ss
 from shardstream.errors import BadFileError, UsageError
 
 
+@pytest.mark.filterwarnings("ignore:.*too few for one element")
 @pytest.mark.parametrize("dtype", [np.uint16, ">i4"])
 @pytest.mark.parametrize(("length", "step"), [(4, None), (5, 4), (2, 7), (11, 1)])
 def test_windows_never_span_files(tmp_path, dtype, length, step):
@@ -19,6 +20,15 @@ def test_windows_never_span_files(tmp_path, dtype, length, step):
     ds = ss.open(tmp_path, dtype=dtype, length=length, step=step)
     assert [row.tolist() for row in ds] == expected
     assert ds[0].dtype == ds.spec.dtype == np.dtype(dtype).newbyteorder("=")
+
+
+def test_files_too_short_for_an_element_are_reported(tmp_path):
+    for name, count in zip("abcd", [3, 4, 0, 2], strict=True):
+        np.arange(count, dtype="u2").tofile(tmp_path / f"{name}.bin")
+    with pytest.warns(ss.ShardstreamWarning, match="A bin file has 3 values.*length=4"):
+        assert len(ss.open(tmp_path / "a.bin", dtype="u2", length=4)) == 0
+    with pytest.warns(ss.ShardstreamWarning, match="2 bin files have at most 3 values"):
+        assert [row.tolist() for row in ss.open(tmp_path, dtype="u2", length=4)] == [[0, 1, 2, 3]]
 
 
 def test_windows_overlap_across_sections(tmp_path):

@@ -13,9 +13,13 @@ import numpy as np
 
 from shardstream.blocks.columns import Block, Dense, Lists, Struct
 from shardstream.blocks.joining import join
+from shardstream.blocks.owning import unshared
 from shardstream.blocks.spec import Field, Path, Spec, dotted, fields_of, label
 from shardstream.errors import ShardstreamWarning, UnknownFieldError, UsageError
 from shardstream.manifest.fitting import Misfit, among, as_struct, column, fit, without_nulls
+
+ORIGIN: dict[str, Spec] = {"__file__": Field(str), "__record__": Field(np.dtype(np.int64))}
+"""The fields that `origin=True` adds."""
 
 _NOWHERE = Field(object, nullable=True)
 
@@ -65,14 +69,15 @@ class Plan:
         try:
             return fit(block, wanted) if default is None else _filled(block, wanted, default)
         except Misfit as misfit:
-            raise Misfit(misfit.index, f"{label(path)} is to be {wanted}, but {misfit}.") from None
+            problem = f"{label(path)} is to be {wanted}, but {misfit}."
+            raise Misfit(misfit.index, problem + _remedy(found, wanted, path)) from None
 
 
 def plan(found: Spec, fields: Any, defaults: Mapping[str, Any]) -> Plan:
     if not isinstance(defaults, Mapping):
         raise UsageError(f"defaults= takes a dict of values by field, not {defaults!r}.")
     planner = _Planner(defaults)
-    spec = planner.resolve(found, fields, ())
+    spec = planner.resolve(found, _less_origin(found, fields), ())
     for name in planner.unused:
         if name not in _names(found):  # One for a field that was not asked for does no harm.
             raise UnknownFieldError.among(name, _names(found))
@@ -153,6 +158,22 @@ class _Planner:
         return field
 
 
+def _less_origin(found: Spec, asked: Any) -> Any:
+    """Another dataset's spec, less what `origin=True` added to it and these files do not hold."""
+    if not isinstance(asked, dict) or any(asked.get(name) != ORIGIN[name] for name in ORIGIN):
+        return asked
+    held = found if isinstance(found, dict) else {}
+    rest = {name: child for name, child in asked.items() if name in held or name not in ORIGIN}
+    return rest["value"] if list(rest) == ["value"] and not held else rest
+
+
+def _remedy(found: Spec, wanted: Spec, path: Path) -> str:
+    number = isinstance(found, Field) and found.numeric and not found.shape
+    if number and isinstance(wanted, Field) and wanted.dtype is str and len(path) == 1:
+        return f" In a CSV file, as_text=[{path[0]!r}] keeps the cells as they are written."
+    return ""
+
+
 def _decoded(found: Spec, spec: Spec) -> Spec:
     if not (isinstance(found, dict) and isinstance(spec, dict)):
         return found
@@ -183,7 +204,7 @@ def _filled(block: Block, spec: Spec, default: Block) -> Block:
     with among(present):
         values = fit(values, spec)
     places = np.where(present, np.cumsum(present) - 1, len(values))
-    return join([values, _native_as(values, default)]).take(places)
+    return unshared(join([values, _native_as(values, default)]).take(places))
 
 
 def _native_as(model: Block, block: Block) -> Block:

@@ -12,7 +12,7 @@ import numpy as np
 from shardstream.blocks.columns import Block, Dense, Indices, Struct
 from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.joining import join, scatter
-from shardstream.blocks.spec import Field, Spec
+from shardstream.blocks.spec import Field
 from shardstream.errors import (
     BadFileError,
     ElementError,
@@ -21,7 +21,7 @@ from shardstream.errors import (
 )
 from shardstream.formats.base import Part, RecordFormat, Records, Section, TableFormat
 from shardstream.manifest.container import MALFORMED
-from shardstream.manifest.fields import Plan, plan
+from shardstream.manifest.fields import ORIGIN, Plan, plan
 from shardstream.manifest.fitting import Misfit, column
 from shardstream.manifest.held import MAX_MAPPINGS, Held, Holder
 from shardstream.manifest.manifest import Manifest, distinct
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from shardstream.manifest.fetcher import Fetcher
 
 T = TypeVar("T")
-
-_ORIGIN: dict[str, Spec] = {"__file__": Field(str), "__record__": Field(np.dtype(np.int64))}
 
 
 class Reader:
@@ -52,7 +50,7 @@ class Reader:
         self.spec = self._plan.spec
         if origin:
             named = self.spec if isinstance(self.spec, dict) else {"value": self.spec}
-            self.spec = {**named, **_ORIGIN}
+            self.spec = {**named, **ORIGIN}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_holder"}

@@ -117,6 +117,35 @@ def test_another_corpus_takes_this_ones_spec(tmp_path):
     assert sorted(found) == ["s", "v", "w"]
 
 
+@pytest.mark.parametrize(
+    ("train", "test"), [({"x": 0.5}, {"x": 2}), (0.5, 2), ({"value": 0.5}, {"value": 2})]
+)
+def test_a_spec_with_an_origin_can_be_imposed(tmp_path, train, test):
+    first, second = (
+        write_jsonl(tmp_path / "a.jsonl", [train]),
+        write_jsonl(tmp_path / "b.jsonl", [test]),
+    )
+    spec = ss.open(first, origin=True).spec
+    ds = ss.open(second, fields=spec, origin=True)
+    named = test if isinstance(test, dict) else {"value": test}
+    assert (ds.spec, ds[0]) == (spec, {**named, "__file__": str(second), "__record__": 0})
+    without = ss.open(second, fields=spec)
+    assert (without.spec, without[0]) == (ss.open(first).spec, test)
+
+
+def test_an_origin_that_was_written_is_data(tmp_path):
+    ds = ss.open(write_jsonl(tmp_path / "a.jsonl", [{"x": 1}]), origin=True)
+    ds.write(tmp_path / "copy", workers=0)
+    assert list(ss.open(tmp_path / "copy", fields=ds.spec)) == list(ds)
+
+
+def test_digits_in_a_csv_file_are_made_text_by_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text("zip\n10115\n")
+    with pytest.raises(ElementError, match=r"10115 is not a string.*as_text=\['zip'\]"):
+        ss.open(tmp_path, fields={"zip": str})[0]
+    assert ss.open(tmp_path, fields={"zip": str}, as_text=["zip"])[0] == {"zip": "10115"}
+
+
 def test_bytes_can_be_read_as_text_if_they_are(tmp_path):
     manifest = open_manifest(write_tfrecord(tmp_path / "a", [{"s": "é"}, {"s": b"\xff"}]))
     reader = Reader(manifest, fields={"s": str})

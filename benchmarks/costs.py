@@ -58,9 +58,9 @@ def gap(corpus):
         yield {"seconds": perf_counter() - start}
 
 
-def import_seconds(module):
+def seconds_of(code):
     start = perf_counter()
-    subprocess.run([sys.executable, "-c", f"import {module}"], check=True, cwd=WORK)
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=WORK)
     return perf_counter() - start
 
 
@@ -81,8 +81,9 @@ def measure(spelling, rounds, seconds):
         note(f"costs, round {number + 1}")
         warm(corpus.folder)
         figures = {
-            "import_numpy": import_seconds("numpy"),
-            "import": import_seconds("shardstream"),
+            "import_numpy": seconds_of("import numpy"),
+            "import": seconds_of("import shardstream"),
+            "import_all": seconds_of("from shardstream import *"),
             "first_batch": call(f"{__name__}:first_batch", corpus, None)["seconds"],
             "resume": call(f"{__name__}:first_batch", corpus, state)["seconds"],
             "gap": call(f"{__name__}:gap", corpus)["seconds"],

@@ -110,6 +110,8 @@ def cost_rows(costs):
     yield relative("Gap between epochs", "gap", "first_batch", "the first batch", 0.05)
     yield relative("Resume at 90%", "resume", "first_batch", "the first batch", 1.2)
     yield relative("`import shardstream`", "import", "import_numpy", "`import numpy`", 1.5)
+    loaded = relative("With every name loaded", "import_all", "import_numpy", "`import numpy`", 0)
+    yield [*loaded[:2], "", ""]
     memory = each("memory", 1e-6)
     yield ["Private memory", spread(memory, " MB"), "under 200 MB", verdict(max(memory) < 200)]
     yield growth("Private memory at ten times the corpus", "larger_memory", "memory")

@@ -6,40 +6,44 @@
 (16, 800)
 """
 
-from shardstream.blocks.ragged import Ragged
-from shardstream.blocks.spec import Field
-from shardstream.dataset import Dataset
-from shardstream.engine.stats import Stats
-from shardstream.errors import (
-    BadFileError,
-    BadRecordError,
-    ElementError,
-    MissingExtraError,
-    MissingFileError,
-    PositionError,
-    ShardstreamError,
-    ShardstreamWarning,
-    StaleManifestError,
-    StorageError,
-    UnknownFieldError,
-    UnknownLengthError,
-    UsageError,
-    WorkerError,
-)
-from shardstream.loader import Loader
-from shardstream.manifest.public import Manifest
-from shardstream.sources import (
-    chunks,
-    concat,
-    from_arrays,
-    from_generator,
-    from_items,
-    index,
-    mix,
-    open,
-    partition,
-    zip,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardstream.blocks.ragged import Ragged
+    from shardstream.blocks.spec import Field
+    from shardstream.dataset import Dataset
+    from shardstream.engine.stats import Stats
+    from shardstream.errors import (
+        BadFileError,
+        BadRecordError,
+        ElementError,
+        MissingExtraError,
+        MissingFileError,
+        PositionError,
+        ShardstreamError,
+        ShardstreamWarning,
+        StaleManifestError,
+        StorageError,
+        UnknownFieldError,
+        UnknownLengthError,
+        UsageError,
+        WorkerError,
+    )
+    from shardstream.loader import Loader
+    from shardstream.manifest.public import Manifest
+    from shardstream.sources import (
+        chunks,
+        concat,
+        from_arrays,
+        from_generator,
+        from_items,
+        index,
+        mix,
+        open,
+        partition,
+        zip,
+    )
 
 __version__ = "0.1.0"
 
@@ -75,3 +79,27 @@ __all__ = [
     "partition",
     "zip",
 ]
+
+_HOMES = (
+    "errors",
+    "blocks.ragged",
+    "blocks.spec",
+    "engine.stats",
+    "manifest.public",
+    "dataset",
+    "sources",
+    "loader",
+)
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        """Names load at their first use, so a worker starts without the indexer or the Loader."""
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := import_module(f"{__name__}.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

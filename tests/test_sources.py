@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from functools import cached_property
 from itertools import islice
 
@@ -180,3 +182,13 @@ def test_a_wrong_call_raises_at_once(call):
     with pytest.raises(ss.ShardstreamError) as caught:
         call(ss.from_items([1, 2]))
     assert isinstance(caught.value, ValueError)
+
+
+def test_names_load_at_their_first_use():
+    script = """
+import sys, shardstream as ss
+assert "shardstream.loader" not in sys.modules and not hasattr(ss, "Stage")
+assert all(getattr(ss, name).__module__.startswith("shardstream.") for name in ss.__all__)
+assert set(ss.__all__) < set(dir(ss))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

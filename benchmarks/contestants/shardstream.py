@@ -8,6 +8,9 @@ import numpy as np
 import shardstream as ss
 from benchmarks import functions
 
+for public in ss.__all__:  # Names load at their first use, and no contestant's imports are timed.
+    getattr(ss, public)
+
 
 def prepare(corpus, folder):
     if corpus.kind == "signals":

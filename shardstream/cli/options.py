@@ -21,6 +21,7 @@ How: TypeAlias = dict[str, Any]
 """How files are read: the keywords that `ss.open` and `ss.index` share."""
 
 _WORDS = {"true": True, "false": False, r"\t": "\t"}
+_OF_TEXT = {"as_text", "names", "null_values"}  # So that NaN, null and -999 can be given bare.
 _NOT_OF_FORMATS = {"source", "output", "workers", "executor", "rescan"}
 
 
@@ -30,15 +31,17 @@ def _pairs(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> dict[
         key, equals, value = text.partition("=")
         if not (key and equals):  # It is not shown, as it may be a secret.
             raise click.BadParameter("Give KEY=VALUE.")
-        pairs[key.replace("-", "_")] = _value(value)
+        key = key.replace("-", "_")
+        pairs[key] = _value(value, key in _OF_TEXT)
     return pairs
 
 
-def _value(text: str) -> Any:
+def _value(text: str, of_text: bool) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except ValueError:
-        return _WORDS.get(text.lower(), text)
+        value = _WORDS.get(text.lower(), text)
+    return text if of_text and not isinstance(value, str | list) else value
 
 
 def _workers(text: str) -> int | str:

@@ -35,7 +35,8 @@ _CONTROLS = bytes(set(range(32)) - set(b"\b\t\n\v\f\r\x1b"))
 
 def create(name: str, options: Mapping[str, Any]) -> Format:
     if name not in _FORMATS:
-        raise UsageError(f"There is no format {name!r}. The formats are {', '.join(NAMES)}.")
+        hint = f" A .{name} file is {_BY_EXTENSION[name]!r}." if name in _BY_EXTENSION else ""
+        raise UsageError(f"There is no format {name!r}. The formats are {', '.join(NAMES)}.{hint}")
     kind = _class_of(name)
     known = {option.name: option.type for option in fields(kind)}
     if unknown := sorted(options.keys() - known.keys()):

@@ -17,6 +17,7 @@ from shardstream.blocks.spec import Spec
 from shardstream.errors import UsageError
 
 SHARD_BYTES = 4 << 20
+HEAD_BYTES = 1 << 20
 
 Survey: TypeAlias = Any
 """What a scan learnt of the fields of the good records, as plain MessagePack values."""
@@ -93,7 +94,7 @@ class RecordFormat(Format):
             raise UsageError("max_record_bytes= must be at least 1.")
 
     def header(self, head: bytes, name: str) -> Header:
-        """Reads the first MiB of the file called `name`, or all of a shorter one."""
+        """Reads the first `HEAD_BYTES` of the file called `name`, or all of a shorter one."""
         return Header()
 
     def resync(self, data: memoryview, context: Context) -> int | None:

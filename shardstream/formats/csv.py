@@ -34,10 +34,6 @@ _FAULTS = (
     'the row is not UTF-8. Give the file\'s encoding, such as encoding="cp1252".',
     "it is larger than max_record_bytes. Raise that option if this is meant.",
 )
-_REMEDIES = {
-    "text": "If that stands for no value, add it to null_values=.",
-    "wide": "A float would round it.",
-}
 _UNSETTLED = {"grouped": "point", "comma": "stray"}
 _LINE_ENDS = re.compile(rb"[\r\n]+")
 _PROBE_BYTES = 1 << 19
@@ -171,7 +167,7 @@ class Csv(RecordFormat):
         for name, kinds in survey["columns"].items():
             filled = {kind: tally for kind, tally in kinds.items() if kind != "null"}
             nullable = _total(filled) < survey["records"]
-            dtype = str if name in self.as_text else _column_type(name, filled, odd)
+            dtype = str if name in self.as_text else _column_type(name, filled, odd, self.decimal)
             fields[name] = Field(dtype, (), nullable)
         return fields
 
@@ -240,7 +236,9 @@ def _add(kinds: dict[str, Any], kind: str, tally: list[Any]) -> None:
     kinds[kind] = [count + tally[0], *min(first, tally[1:])]
 
 
-def _column_type(name: str, kinds: dict[str, Any], odd: set[str]) -> "np.dtype[Any] | type":
+def _column_type(
+    name: str, kinds: dict[str, Any], odd: set[str], decimal: str | None
+) -> "np.dtype[Any] | type":
     numbers = sum(tally[0] for kind, tally in kinds.items() if kind not in ("text", "special"))
     if not numbers:
         return str
@@ -251,7 +249,7 @@ def _column_type(name: str, kinds: dict[str, Any], odd: set[str]) -> "np.dtype[A
         return np.dtype(np.float64)
     if numbers > kinds.get("text", [0])[0]:
         record, cell, kind = min((*kinds[kind][1:], kind) for kind in faults)
-        remedy = _REMEDIES.get(kind, 'Give decimal="." or "," to say which is the decimal mark.')
+        remedy = _remedy(cell, kind, decimal)
         if kind == "text" and record == 0:
             remedy += " If the header has several rows, give skip_lines= and names=."
         _warn(
@@ -259,6 +257,16 @@ def _column_type(name: str, kinds: dict[str, Any], odd: set[str]) -> "np.dtype[A
             f"has {cell!r}. {remedy} If text is right, say so with as_text=[{name!r}]."
         )
     return str
+
+
+def _remedy(cell: str, kind: str, decimal: str | None) -> str:
+    if kind == "wide":
+        return "A float would round it."
+    if kind != "text" and not decimal:
+        return 'Give decimal="." or "," to say which is the decimal mark.'
+    if re.search(r"[1-9]", cell):
+        return "Only plain numbers are converted, with no thousands marks, units or leading zeros."
+    return "If that stands for no value, add it to null_values=."
 
 
 def _column(field: Field, words: Any, text: Any, nulls: Any) -> Block:

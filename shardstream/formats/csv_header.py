@@ -152,7 +152,7 @@ def _layout(head: bytes, delimiter: str, quoted: bool, rows: list[_Row], titled:
             f"the lines above {line[:60]!r} were taken for a title and left out. Give skip_lines= "
             "to say how many lines come before the header."
         )
-    elif _looks_like_data(cells):
+    elif _looks_like_numbers(cells) or _looks_like_sentences(cells):
         doubt = (
             f"the header {line[:60]!r} looks like a record. If the file has no header, name its "
             "columns with names=."
@@ -177,7 +177,7 @@ def _checked(header: bytes, delimiter: str, quoted: bool) -> str:
     return line.rstrip("\r\n")
 
 
-def _looks_like_data(cells: list[str]) -> bool:
+def _looks_like_numbers(cells: list[str]) -> bool:
     """Years and column numbers do serve as names, but they come in a run."""
     numbers = [cell for cell in cells if _is_number(cell)]
     if not all(number.isdecimal() and len(number) < 19 for number in numbers):
@@ -186,6 +186,12 @@ def _looks_like_data(cells: list[str]) -> bool:
     if steps:
         return len(steps) > 1 or min(steps) <= 0
     return bool(numbers) and len(numbers[0]) != 4 and cells not in (["0"], ["", "0"])
+
+
+def _looks_like_sentences(cells: list[str]) -> bool:
+    """As in a file of translations. Questions do serve as names, and so does "No."."""
+    ended = [cell for cell in cells if cell.endswith((".", "!", "。"))]
+    return 2 * len(ended) > len(cells) and any(" " in cell for cell in ended)
 
 
 def _distinct(cells: list[str]) -> list[str]:

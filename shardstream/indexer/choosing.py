@@ -18,15 +18,24 @@ from shardstream.storage.stored import Stored
 _HEAD = 4096
 _LOOKS_LIKE_TEXT, _EMPTY, _UNKNOWN = "?text", "?empty", "?"
 _TEXTUAL = ("text", "jsonl", "csv", _LOOKS_LIKE_TEXT)
+_ZIP = b"PK\3\4"
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid \S+\s+size \d+\s*")
 
 
 def compression_of(stored: Stored, format: str | None) -> str | None:
     """`format` is None while it is yet to be told."""
     _, named = split_suffix(name_of(stored.file.path))
-    if format == "files" or (format == "bin" and not named):  # Any bytes may begin these.
+    if format == "files":
         return None
     head = bytes(stored.read(0, _HEAD))
+    if _LFS_POINTER.fullmatch(head):
+        raise BadFileError(
+            "it is a Git LFS pointer, and not the data that it stands for. Run `git lfs pull`."
+        )
+    if format == "bin" and not named:  # Any bytes may begin it.
+        return None
     seen = by_signature(head)
+    named = "zip" if head.startswith(_ZIP) else named
     if (seen or named) and formats.by_content(head) == "tfrecord":  # Its length may look like any.
         return None
     if seen == "zlib" and named != "zlib":
@@ -36,6 +45,11 @@ def compression_of(stored: Stored, format: str | None) -> str | None:
         seen = "zlib" if format == "tfrecord" or formats.by_content(inner) == "tfrecord" else None
     if seen or not named:
         return seen
+    if named == "zip":
+        raise BadFileError(
+            "it is a ZIP archive, which cannot be read in place. Unpack it: an .npz file then "
+            "gives .npy files. Save a spreadsheet as CSV."
+        )
     if named not in COMPRESSIONS:
         raise BadFileError(
             f"it is a {named} file, which cannot be read in place. Unpack it, or compress it again "
@@ -55,7 +69,7 @@ def choose(found: Found, asked: str | None, storage: Storage) -> tuple[str, list
     by_kind = defaultdict(list)
     for file in found.files:
         by_kind[kinds[file.path]].append(file)
-    format = asked or _only_format(by_kind)
+    format = asked or _only_format(by_kind, storage)
     if format in by_kind:
         wanted = {format, _LOOKS_LIKE_TEXT} if asked == "text" else {format}
     else:  # No file is known to be of it, so those of its sort are taken: text, or not text.
@@ -73,14 +87,27 @@ def choose(found: Found, asked: str | None, storage: Storage) -> tuple[str, list
     return format, files, sorted(others)
 
 
-def _only_format(by_kind: dict[str, list[File]]) -> str:
+def twins(files: list[File]) -> list[str]:
+    """The paths that differ from another in their compression suffix alone."""
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[split_suffix(file.path)[0]].append(file.path)
+    return [path for paths in by_stem.values() if len(set(paths)) > 1 for path in paths]
+
+
+def _only_format(by_kind: dict[str, list[File]], storage: Storage) -> str:
     certain = {kind: files for kind, files in by_kind.items() if kind in formats.NAMES}
     if len(certain) > 1:
         raise _mixed(certain)
     if not certain and _UNKNOWN in by_kind and _LOOKS_LIKE_TEXT not in by_kind:
+        file = by_kind[_UNKNOWN][0]
+        try:
+            compression_of(Stored(storage[file.path], file), None)
+        except BadFileError as error:  # No format= would help.
+            raise BadFileError(f"{file.path}: {error}") from None
         raise UsageError(
-            f"The format of {by_kind[_UNKNOWN][0].path} cannot be told from its name or its "
-            f"content. Give format= (--format in a command): one of {', '.join(formats.NAMES)}."
+            f"The format of {file.path} cannot be told from its name or its content. Give format= "
+            f"(--format in a command): one of {', '.join(formats.NAMES)}."
         )
     return next(iter(certain), "text")
 

@@ -19,7 +19,7 @@ from shardstream.blocks.columns import Indices
 from shardstream.blocks.spec import fields_of
 from shardstream.errors import ShardstreamWarning, UsageError
 from shardstream.formats import subsets
-from shardstream.formats.base import RecordFormat
+from shardstream.formats.base import HEAD_BYTES, RecordFormat
 from shardstream.indexer.indexing import index
 from shardstream.indexer.placing import Folder
 from shardstream.indexer.publishing import publish
@@ -33,7 +33,6 @@ from shardstream.storage.plain import Forward
 from shardstream.storage.stored import as_file
 from shardstream.workers.cores import usable_cores
 
-_HEAD_BYTES = 1 << 20
 _SEEKABLE = {
     "parquet": "Parquet can already be read from any row group",
     "files": "Records that are whole files can already be read in any order",
@@ -166,7 +165,7 @@ def _subset(reader: Reader, source: Source, positions: Indices) -> Iterable[byte
     shards = manifest.shard_starts.searchsorted(positions, "right")
     runs = np.split(positions, np.flatnonzero(np.diff(shards)) + 1)
     if isinstance(format, RecordFormat):
-        head = bytes(_plain(source).read(0, _HEAD_BYTES))
+        head = bytes(_plain(source).read(0, HEAD_BYTES))
         start, _ = format.header(head, name_of(_plain_path(source.path)))
         return chain([head[:start]], subsets.records(format, source.context, map(reader.raw, runs)))
     if format.name == "files":

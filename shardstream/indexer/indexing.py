@@ -207,9 +207,15 @@ class _Indexer:
             alike = asked == (manifest.settings.format if manifest.chosen else None)
             if alike and manifest.files == found.files:
                 return self._request.settle(manifest.settings.format), found.files
-        from shardstream.indexer.choosing import choose
+        from shardstream.indexer.choosing import choose, twins
 
         name, files, self._others = choose(found, asked, self._storage)
+        if doubled := twins([file for file in files if file.path not in found.named]):
+            log.warning(
+                "These may be the same records, compressed and not, and all are read: %s. Remove "
+                "the copies, or use a pattern that matches one kind.",
+                some(doubled),
+            )
         return self._request.settle(name), files
 
     def _current(

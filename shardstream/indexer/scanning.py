@@ -16,6 +16,7 @@ from shardstream import _core
 from shardstream.blocks.columns import Array
 from shardstream.errors import BadFileError, BadRecordError, StaleManifestError
 from shardstream.formats.base import (
+    HEAD_BYTES,
     SHARD_BYTES,
     Format,
     Header,
@@ -36,7 +37,6 @@ from shardstream.storage.store import File, is_url
 from shardstream.storage.stored import Stored, as_file, streaming
 
 PIECE_BYTES = 8 * SHARD_BYTES
-_HEAD_BYTES = 1 << 20
 _REASONS = 5
 _LONGEST_RECORD = 2 << 30  # An offset in a shard has 32 bits.
 _FRAMING = 16
@@ -129,7 +129,7 @@ class Scanner:
     def _file(self, file: File) -> Indexed | Large:
         stored = Stored(self.storage[file.path], file)
         with _naming(file), ExitStack() as stack:
-            stored.read(0, _HEAD_BYTES)  # For most files this is the only request.
+            stored.read(0, HEAD_BYTES)  # For most files this is the only request.
             compression = compression_of(stored, self.settings.format)
             layers = self.settings.layers(compression)
             plain = Forward(stored, layers) if layers else stack.enter_context(streaming(stored))
@@ -137,7 +137,7 @@ class Scanner:
             try:
                 if isinstance(self.format, RecordFormat):
                     name, _ = split_suffix(name_of(file.path))
-                    header = self.format.header(bytes(plain.read(0, _HEAD_BYTES)), name)
+                    header = self.format.header(bytes(plain.read(0, HEAD_BYTES)), name)
                     if not layers and file.size >= 2 * PIECE_BYTES:
                         return Large(file, header)
                     whole.extend(self._records(plain, header, 0, None), file.path)

@@ -79,6 +79,12 @@ def test_options_reach_the_format(shell):
     assert lines_of(done) == [{"x": "é", "y": None}]
 
 
+@pytest.mark.parametrize("cell", ["NaN", "null", "-999", "False"])
+def test_a_null_value_that_looks_like_json_is_text(shell, cell):
+    write(Path("a.csv"), f"n\n1\n{cell}\n".encode())
+    assert lines_of(shell("head", "a.csv", "-O", f"null_values={cell}")) == [{"n": 1}, {"n": None}]
+
+
 def test_every_option_of_a_format_has_a_spelling(capsys):
     for name in formats.NAMES:
         given = {"dtype": "u1", "length": 1} if name == "bin" else {}

@@ -122,6 +122,24 @@ def test_an_ambiguous_mark_is_not_guessed(read, text, decimal, values):
     assert [row["v"] for row in read(text, decimal=decimal)] == values
 
 
+@pytest.mark.parametrize(("cell", "options"), [("1,234.5", {}), ("1.200", {"decimal": ","})])
+def test_thousands_marks_are_named_as_the_cause(read, cell, options):
+    with pytest.warns(ShardstreamWarning, match="no thousands marks"):
+        assert read(f"k;v\na;1\nb;2\nc;{cell}\n", **options)[2]["v"] == cell
+
+
+def test_sentences_in_place_of_a_header_warn(read):
+    text = "Good day.\tGuten Tag.\nBye.\tTschüss.\n"
+    with pytest.warns(ShardstreamWarning, match="looks like a record.*names="):
+        assert len(read(text)) == 1
+    assert [row["en"] for row in read(text, names=["en", "de"])] == ["Good day.", "Bye."]
+
+
+@pytest.mark.parametrize("names", [["No.", "Qty."], ["Your age?", "Your town?"]])
+def test_abbreviations_and_questions_are_names(read, names):
+    assert read(",".join(names) + "\n1,2\n") == [dict(zip(names, [1, 2], strict=True))]
+
+
 def test_columns_can_be_kept_as_text(read):
     assert read("zip,n\n08123,1.10\n10115,2\n80331,3\n", as_text=["zip", "n"])[0] == {
         "zip": "08123",

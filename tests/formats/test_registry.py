@@ -83,6 +83,8 @@ def test_every_format_can_be_made(name):
 def test_wrong_names_list_the_right_ones():
     with pytest.raises(UsageError, match=r"no format 'xml'.*jsonl"):
         formats.create("xml", {})
+    with pytest.raises(UsageError, match=r"A \.tsv file is 'csv'"):
+        formats.create("tsv", {})
     with pytest.raises(UsageError, match=r"no option 'sep'.*delimiter"):
         formats.create("csv", {"sep": ";"})
 

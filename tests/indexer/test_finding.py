@@ -6,7 +6,7 @@ import pytest
 
 from shardstream.errors import BadFileError, MissingFileError, UsageError
 from shardstream.indexer.indexing import index, open_manifest
-from tests.support.corpora import flipped, read_all, scans, write, write_jsonl, write_lines
+from tests.support.corpora import flipped, read_all, scans, text_of, write, write_jsonl, write_lines
 from tests.support.tfrecord import frame
 
 
@@ -122,6 +122,9 @@ def test_text_and_tokens_that_begin_as_archives_are_left_as_they_are(tmp_path):
         ("a.txt.gz", b"plain\n", BadFileError, "name says gzip"),
         ("a.txt.zst", b"", BadFileError, "name says zstd"),
         ("a.jsonl.bz2", b"BZh9", BadFileError, "bz2 file.*zstd or gzip"),
+        ("a.bz2", b"BZh9", BadFileError, "a.bz2: it is a bz2 file"),
+        ("a.xlsx", b"PK\3\4\24\0", BadFileError, "a.xlsx: it is a ZIP archive.*CSV"),
+        ("a.csv", b"PK\3\4\24\0", BadFileError, "a.csv: it is a ZIP archive"),
         ("a.dat", b"\0\1\2", UsageError, "cannot be told.*format="),
         ("README.md", b"words", MissingFileError, "no data files, only README.md"),
     ],
@@ -130,6 +133,22 @@ def test_files_that_cannot_be_read_say_why(tmp_path, name, data, error, words):
     write(tmp_path / name, data)
     with pytest.raises(error, match=words):
         open_manifest(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.bin", "train-0-of-1"])
+def test_a_git_lfs_pointer_does_not_pass_for_its_data(tmp_path, name):
+    pointer = ["version https://git-lfs.github.com/spec/v1", f"oid sha256:{'0' * 64}", "size 12"]
+    write(tmp_path / name, text_of(pointer))
+    with pytest.raises(BadFileError, match=f"{name}: it is a Git LFS pointer"):
+        open_manifest(tmp_path, **{"dtype": "u1", "length": 4} if name == "a.bin" else {})
+
+
+def test_a_file_beside_its_compressed_copy_is_named(tmp_path, caplog):
+    paths = [write_lines(tmp_path / name, ["x"]) for name in ("a.txt", "a.txt.gz", "b.txt")]
+    assert len(open_manifest(paths)) == 3
+    assert not caplog.text
+    assert len(open_manifest(tmp_path)) == 3
+    assert "all are read: a.txt, a.txt.gz. " in caplog.text
 
 
 @pytest.mark.parametrize("name", ["nothing.txt", "*.nothing", "nowhere/*.txt", "."])

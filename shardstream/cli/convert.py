@@ -2,11 +2,13 @@
 
 import click
 
+from shardstream import formats
 from shardstream.cli import options
 from shardstream.cli.output import facts_of, print_facts
-from shardstream.indexer.copying import convert
+from shardstream.indexer.copying import check_convertible, convert
 from shardstream.indexer.indexing import open_manifest
 from shardstream.indexer.placing import local_folder
+from shardstream.storage.compression import split_suffix
 
 
 @click.command("convert")
@@ -31,5 +33,12 @@ def command(source: tuple[str, ...], output: str, how: options.How, as_json: boo
     Example:
       shardstream convert 'c4/*.json.gz' -o c4-seekable/
     """
-    folder = local_folder(output)  # Before the scan.
+    folder = local_folder(output)  # All that can be refused before the scan is.
+    check_convertible(how["format"])
+    named_as_file = formats.by_name(output) or split_suffix(output)[1]
+    if named_as_file and not folder.exists():
+        raise click.UsageError(
+            f"{output} is named as a file, but convert writes a folder, and keeps the format. If "
+            "that is to be the folder's name, end it with a slash."
+        )
     print_facts(facts_of(convert(open_manifest(source, **how), folder)), as_json)

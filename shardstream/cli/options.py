@@ -65,7 +65,7 @@ def reading(command: Command) -> Command:
         "--format",
         type=click.Choice(formats.NAMES, case_sensitive=False),
         metavar="NAME",
-        help=f"One of {', '.join(formats.NAMES)}. By default it is told from the files.",
+        help=f"That of SOURCE, by default told from its files: {', '.join(formats.NAMES)}.",
     )
     @click.option("--encoding", default="utf-8", metavar="NAME", help="Of text that is not UTF-8.")
     @click.option(

@@ -35,8 +35,17 @@ from shardstream.workers.cores import usable_cores
 
 _SEEKABLE = {
     "parquet": "Parquet can already be read from any row group",
-    "files": "Records that are whole files can already be read in any order",
+    "files": "A corpus of whole files can already be read in any order",
 }
+
+
+def check_convertible(format: str | None) -> None:
+    if format in _SEEKABLE:
+        raise UsageError(
+            "convert keeps a corpus's format, and only compresses it as seekable zstd. "
+            f"{_SEEKABLE[format]}, and needs no converting. To change a format, use Dataset.write "
+            "in Python."
+        )
 
 
 def convert(manifest: Manifest, folder: Folder) -> Manifest:
@@ -46,12 +55,7 @@ def convert(manifest: Manifest, folder: Folder) -> Manifest:
             f"{manifest.path} is one part of a split, and convert copies whole files. Convert the "
             "corpus and split the copy, or give `shardstream split` the flag --export."
         )
-    if manifest.format.name in _SEEKABLE:
-        raise UsageError(
-            "convert keeps a corpus's format, and only compresses it as seekable zstd. "
-            f"{_SEEKABLE[manifest.format.name]}, so open the files as they are. For another "
-            "format, use ss.open(source).write(folder, format=...) in Python."
-        )
+    check_convertible(manifest.format.name)
 
     def copy(source: Source, path: Path) -> None:
         save(path, _compressed(_checked(manifest, source), "zstd"), "zstd")

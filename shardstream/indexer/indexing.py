@@ -143,12 +143,18 @@ class _Indexer:
                 f"{manifest.path} is one part of a split. Index the corpus, and split it again."
             )
         settings = self._request.agreed([manifest])
-        files = find([file.path for file in manifest.files], self._storage, manifest.chosen).files
+        try:
+            found = find([file.path for file in manifest.files], self._storage, manifest.chosen)
+        except MissingFileError as error:
+            raise MissingFileError(
+                f"{error} To leave it out, index the files that remain, or their folder, with "
+                f"{manifest.path} as the output."
+            ) from None
         target = self._output(output) if output else manifest.path
         self._skip |= bool(manifest.bad_records)
         self._request = Request.behind(manifest)
         self._found.manifests = []
-        return self._report(self._build(target, settings, files, [manifest], scan))
+        return self._report(self._build(target, settings, found.files, [manifest], scan))
 
     def _in_cache(self) -> str:
         request = self._request

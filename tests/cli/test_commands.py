@@ -192,6 +192,7 @@ def test_convert_keeps_every_byte(shell, records):
     with zstandard.open("seekable/b.jsonl.zst") as file:
         assert file.read() == gzip.decompress(Path("corpus/b.jsonl.gz").read_bytes())
     assert list(ss.open("seekable")) == records
+    assert shell.json("convert", "corpus", "-o", "corpus.zst/")["files"] == 2
     assert "twice" in shell("convert", "corpus", "-o", "corpus/seekable", status=2).stderr
 
 

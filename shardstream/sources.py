@@ -67,21 +67,25 @@ def index(
     *,
     workers: int | str = "auto",
     executor: "Executor | None" = None,
+    rescan: bool = False,
     **options: Any,
 ) -> Manifest:
     """Builds or updates the manifest of `source`, scanning only new and changed files.
 
     Without `output` it goes where `ss.open(source)` looks: `shardstream.manifest` in a writable
     folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
-    read the files. The options are `format`, `on_bad`, `encoding`, `storage_options` and the
-    format's own, as for `ss.open`.
+    read the files. `rescan` also scans the files that kept their size and time. The options are
+    `format`, `on_bad`, `encoding`, `storage_options` and the format's own, as for `ss.open`.
 
     >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
     >>> manifest = ss.index("lines.txt", "lines.manifest")
     >>> len(manifest), ss.open(manifest.path)[1]
     (2, 'two')
     """
-    return Manifest(indexing.index(source, output, workers=workers, executor=executor, **options))
+    made = indexing.index(
+        source, output, workers=workers, executor=executor, rescan=rescan, **options
+    )
+    return Manifest(made)
 
 
 def chunks(source: Any, size: int, **options: Any) -> Dataset:

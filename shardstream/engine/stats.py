@@ -37,10 +37,9 @@ class Stats:
         if self.waited < 0.05 * self.seconds:
             return "the training step. The loader keeps up, so change nothing here."
         if self.workers and self.worker_use < 0.6:
-            if self.bytes_fetched:
-                return "remote storage. Raise SHARDSTREAM_CACHE_SIZE, so that shards are kept."
-            if self.bytes_decoded:
-                return "decompression. Raise SHARDSTREAM_CACHE_SIZE, so that shards are kept."
+            if self.bytes_fetched or self.bytes_decoded:
+                cause = "remote storage" if self.bytes_fetched else "decompression"
+                return f"{cause}. If later epochs are as slow, raise SHARDSTREAM_CACHE_SIZE."
             return "this process, while workers idle. Use larger batches, or fewer workers."
         slowest = max(self.stages, key=self.stages.__getitem__)
         remedies = {

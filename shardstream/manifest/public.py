@@ -24,7 +24,7 @@ class Manifest:
         return len(self._inner)
 
     def __repr__(self) -> str:
-        return f"<Manifest of {len(self):,} records in {self.file_count:,} files: {self.path}>"
+        return f"<Manifest {self.path}: records={len(self)}, files={self.file_count}>"
 
     @property
     def path(self) -> str:

@@ -7,8 +7,9 @@ checksum that was indexed.
 import mmap
 import os
 import warnings
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import pairwise
 from threading import Event
 from typing import Any
 
@@ -67,9 +68,12 @@ class Source:
         return Stored(self._manifest.storage[self.path], self.file)
 
     def check(self, shard: Shard, data: memoryview) -> memoryview:
-        if len(data) != shard.stop - shard.start or _core.crc32c(data) != shard.checksum:
-            raise stale(self.path, "has changed")
+        self.vouch(shard, len(data), _core.crc32c(data))
         return data
+
+    def vouch(self, shard: Shard, size: int, checksum: int) -> None:
+        if (size, checksum) != (shard.stop - shard.start, shard.checksum):
+            raise stale(self.path, "has changed", unnoticed=not self.touched)
 
     def map(self, shard: Shard) -> _core.Mapping:
         """The file must be plain and local."""
@@ -149,16 +153,16 @@ class Supply:
         """Caches a shard. `needed` is how far the stored bytes will soon be wanted."""
         shard = self._manifest.shard(number, source.plain_size)
         try:
-            parts: Iterator[memoryview] | list[memoryview]
             if self._packed:
-                parts = self._unpack(source, shard)
-            elif source.layers:
-                parts = [self._decode(source, number, shard, reach, needed)]
-            else:
-                parts = [source.check(shard, source.stored().read(shard.start, shard.stop))]
-            return self.cache.put(self.key(source, shard), parts)
+                return self.cache.put(self.key(source, shard), self._unpack(source, shard))
+            if source.layers:
+                return self._decode(source, number, shard, reach, needed)
+            return self._put(source, shard, [source.stored().read(shard.start, shard.stop)])
         except BadFileError as error:
-            raise stale(source.path, "has changed or been damaged") from error
+            raise stale(source.path, "has changed or been damaged", not source.touched) from error
+
+    def _put(self, source: Source, shard: Shard, parts: Iterable[memoryview]) -> memoryview:
+        return self.cache.put(self.key(source, shard), parts, partial(source.vouch, shard))
 
     def _unpack(self, source: Source, shard: Shard) -> Iterator[memoryview]:
         format = self._manifest.format
@@ -190,18 +194,18 @@ class Supply:
         shards = self._manifest.shards_of(source.number)
         # The shards on the way are made in any case. The nearer ones may be asked for next.
         first = max(decoder.start, shard.start - reach)
-        passed = []
+        way = [shard]
         for earlier in range(number - 1, shards.start - 1, -1):
             if (other := self._manifest.shard(earlier, source.plain_size)).start < first:
                 break
-            passed.append(other)
-        for other in reversed(passed):
-            if other.records and not self.has(source, key := self.key(source, other)):
-                self.cache.put(key, [self._advance(decoder, source, other)])
-        data = self._advance(decoder, source, shard)
+            way.append(other)
+        for other, following in pairwise(reversed(way)):
+            if other.records and not self.has(source, self.key(source, other)):
+                self._advance(decoder, source, other, following)
         after = (
             self._manifest.shard(number + 1, source.plain_size) if number + 1 in shards else None
         )
+        data = self._advance(decoder, source, shard, after)
         if after and after.entry_stored == shard.entry_stored:
             decoder.forget(after.start)
             self._decoders[run] = decoder
@@ -209,12 +213,16 @@ class Supply:
                 self._decoders.pop(oldest, None)
         return data
 
-    def _advance(self, decoder: Forward, source: Source, shard: Shard) -> memoryview:
+    def _advance(
+        self, decoder: Forward, source: Source, shard: Shard, after: Shard | None
+    ) -> memoryview:
+        """Caches a shard. The one `after` it may overlap it."""
         for position in range(decoder.start, shard.start + 1, SHARD_BYTES):
             if self.stopped.is_set():
                 raise InterruptedError
             decoder.read(position, position)
-        return source.check(shard, decoder.read(shard.start, shard.stop))
+        again = after.start if after else shard.stop
+        return self._put(source, shard, decoder.pieces(shard.start, shard.stop, again))
 
     def _warn(self, source: Source) -> None:
         if not self._warned:

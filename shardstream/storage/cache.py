@@ -10,7 +10,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -90,8 +90,16 @@ class Cache:
         whole = entry[-4:] == _core.crc32c(entry[:-4]).to_bytes(4, "little")
         return entry[:-4] if whole else None
 
-    def put(self, key: str, parts: Iterable[memoryview]) -> memoryview:
-        """The parts end to end, mapped. They are kept unless they alone are over the limit."""
+    def put(
+        self,
+        key: str,
+        parts: Iterable[memoryview],
+        vouch: Callable[[int, int], None] | None = None,
+    ) -> memoryview:
+        """The parts end to end, mapped. They are kept unless they alone are over the limit.
+
+        `vouch` is given their size and checksum, and may raise before anyone sees them.
+        """
         folder = self.prepare("shards")
         with self.writing(), Draft(folder + key) as draft:
             checksum = 0
@@ -99,6 +107,8 @@ class Cache:
                 self.make_room(part.nbytes)
                 draft.file.write(part)
                 checksum = _core.crc32c(part, checksum)
+            if vouch:
+                vouch(draft.file.tell(), checksum)
             draft.file.write(checksum.to_bytes(4, "little"))
             draft.file.flush()
             entry = _map(draft.file)

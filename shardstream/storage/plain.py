@@ -4,7 +4,7 @@ They can only be made going forward from an entry point. Going back is correct, 
 """
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -77,8 +77,10 @@ class Forward:
             if not self._held:
                 return self._held
         self._held, self.start = self._held[start - self.start :], start
-        filled, size = len(self._held), stop - start
-        if filled < size:
+        size = stop - start
+        if size and not self._held:  # One step may give it all, and then nothing is copied.
+            self._held = memoryview(self._more(size))
+        if 0 < (filled := len(self._held)) < size:
             buffer = np.empty(size, np.uint8).data
             buffer[:filled] = self._held
             while filled < size and (data := self._more(size - filled)):
@@ -89,6 +91,13 @@ class Forward:
                 filled += len(data)
             self._held = buffer[:filled]
         return self._held[:size]
+
+    def pieces(self, start: int, stop: int, again: int) -> Iterator[memoryview]:
+        """`read`, a step at a time. The bytes from `again` on can be read once more."""
+        last = min(max(again, start), stop)
+        for first in range(start, last, _STEP):
+            yield self.read(first, min(first + _STEP, last))
+        yield self.read(last, stop)
 
     def forget(self, position: int) -> None:
         """Frees the bytes before `position`, so that a file that waits its turn holds little."""

@@ -45,8 +45,10 @@ def is_url(path: str) -> bool:
     return "://" in path and not path.startswith(("/", "file://"))
 
 
-def stale(path: str, change: str) -> StaleManifestError:
+def stale(path: str, change: str, unnoticed: bool = False) -> StaleManifestError:
+    """An `unnoticed` change has kept the file's size and time."""
+    how = "ss.index(..., rescan=True)" if unnoticed else "ss.index"
     return StaleManifestError(
         f"{path} {change} since it was indexed. Put it back as it was, or index the corpus again "
-        "with ss.index or `shardstream index`."
+        f"with {how} or `shardstream index{' --rescan' * unnoticed}`."
     )

@@ -20,9 +20,10 @@ GOLDEN = Path(__file__).parent / "golden"
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_manifest_of_version_1_is_read_for_ever(tmp_path):
+    copy = shutil.copytree(GOLDEN, tmp_path / "copy", copy_function=shutil.copy)
     with scans() as scanned:
-        manifest = open_manifest(GOLDEN)
-    assert (scanned, manifest.path) == ([], str(GOLDEN / "shardstream.manifest"))
+        manifest = open_manifest(copy)
+    assert (scanned, manifest.path) == ([], str(copy / "shardstream.manifest"))
     assert repr(manifest.spec) == "{'id': int64, 'tokens': int64[?], 'text': str | None}"
     assert (manifest.skipped.tolist(), manifest.runs.tolist()) == ([1], [0, 2, 4])
     assert read_all(manifest) == [
@@ -31,7 +32,7 @@ def test_a_manifest_of_version_1_is_read_for_ever(tmp_path):
         {"id": 2, "tokens": [4], "text": None},
         {"id": 3, "tokens": [5, 6], "text": "last"},
     ]
-    part = open_manifest(GOLDEN / "part.manifest")
+    part = open_manifest(copy / "part.manifest")
     assert (len(part), part.selection, part.members.tolist()) == (2, [{"count": 2}], [0, 3])
     shutil.copytree(GOLDEN, tmp_path / "new", ignore=shutil.ignore_patterns("*.manifest"))
     assert index(tmp_path / "new", on_bad="skip").digest == manifest.digest

@@ -75,7 +75,7 @@ def check_length_and_indexing(case):
 
 def check_resume(data, ds, options, epochs):
     """Stops anywhere in the first epoch, and goes on in another loader through the second."""
-    step = data.draw(st.integers(0, len(epochs[0])), "step")
+    step = data.draw(st.integers(0, len(epochs[0])), label="step")
     with ss.Loader(ds, **options) as loader:
         assert plain(list(islice(loader, step))) == epochs[0][:step]
         state = json.dumps(loader.state_dict())
@@ -88,9 +88,12 @@ def check_resume(data, ds, options, epochs):
 
 
 def check_ranks(data, case, workers):
-    world, size = data.draw(st.integers(1, 8), "world"), data.draw(st.integers(1, 5), "size")
+    world, size = (
+        data.draw(st.integers(1, 8), label="world"),
+        data.draw(st.integers(1, 5), label="size"),
+    )
     remainder = data.draw(st.sampled_from(["drop", "uneven"] if case.known else ["uneven"]))
-    drop_last = case.known and data.draw(st.booleans(), "drop_last")
+    drop_last = case.known and data.draw(st.booleans(), label="drop_last")
     ds = batched(case.ds, size, drop_last)
 
     def epochs(rank):
@@ -104,7 +107,7 @@ def check_ranks(data, case, workers):
         rows = [{"id": i, "seq": s} for b in batches for i, s in zip(*ordered(b), strict=True)]
         whole = collated(case.model(1), 3)
         assert bag(rows) == bag({"id": i, "seq": s} for i, s in zip(*ordered(whole), strict=True))
-    rank = data.draw(st.integers(0, world - 1), "rank")
+    rank = data.draw(st.integers(0, world - 1), label="rank")
     options = {"workers": workers, "rank": rank, "world_size": world, "remainder": remainder}
     expected = epochs(rank)
     if case.known:

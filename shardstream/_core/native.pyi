@@ -34,6 +34,9 @@ def pad(
 def strings(data: _Bytes, offsets: _Indices, text: bool, /) -> list[Any]:
     """`data[offsets[i]:offsets[i + 1]]` as `bytes` or, if `text`, as `str` (surrogatepass)."""
 
+def adjoin(arrays: tuple[_Bytes, ...], /) -> bool:
+    """Whether each is C-contiguous, and begins where the one before it ends."""
+
 def flatten(rows: list[Any], /) -> tuple[str, bytearray, bytearray] | None:
     """A dtype, values and int64 offsets, if `rows` are lists of only int64s, floats or bools.
 

@@ -98,10 +98,24 @@ static PyObject *py_flatten(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("sOO", bools ? "bool" : floats ? "float64" : "int64", values, offsets);
 }
 
+static PyObject *py_adjoin(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &arrays)) return NULL;
+    const char *end = NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(arrays); i++) {
+        VIEW view = {0};
+        if (PyObject_GetBuffer(PyTuple_GetItem(arrays, i), &view, PyBUF_STRIDES) < 0) return NULL;
+        if (!PyBuffer_IsContiguous(&view, 'C') || (i && view.buf != end)) Py_RETURN_FALSE;
+        end = (const char *)view.buf + view.len;
+    }
+    Py_RETURN_TRUE;
+}
+
 PyMethodDef columns_methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"pad", py_pad, METH_VARARGS, NULL},
     {"strings", py_strings, METH_VARARGS, NULL},
     {"flatten", py_flatten, METH_VARARGS, NULL},
+    {"adjoin", py_adjoin, METH_VARARGS, NULL},
     {0},
 };

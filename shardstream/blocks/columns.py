@@ -124,15 +124,16 @@ class Lists(Block):
         return self.offsets[1:] - self.offsets[:-1]
 
     def elements(self) -> list[Any]:
-        items = self.items
-        flat = items.array if isinstance(items, Dense) and not items.native else items.elements()
-        return [flat[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return list(self)
 
     def __iter__(self) -> Iterator[Any]:
-        items = self.items
-        if isinstance(items, Dense) or len(items) < 32 * len(self):
-            return super().__iter__()
-        return (items.slice(*span).elements() for span in pairwise(self.offsets.tolist()))
+        items, bounds = self.items, self.offsets.tolist()
+        if isinstance(items, Dense):
+            rows = map(items.array.__getitem__, map(slice, bounds, bounds[1:]))
+            return map(np.ndarray.tolist, rows) if items.native else rows
+        if len(items) < 32 * len(self):
+            return map(items.elements().__getitem__, map(slice, bounds, bounds[1:]))
+        return (items.slice(*span).elements() for span in pairwise(bounds))
 
     def spans(self, starts: Indices, stops: Indices) -> "Lists":
         """A copy whose element i is `items[starts[i]:stops[i]]`."""
@@ -160,6 +161,11 @@ class Objects(Block):
 
     values: list[Any]
     opaque: bool = False
+    inputs: frozenset[int] = frozenset()
+    """The ids of the arrays that a function made these of. Views of those are nobody else's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Objects, (self.values, self.opaque)  # Ids mean nothing elsewhere.
 
     def __len__(self) -> int:
         return len(self.values)

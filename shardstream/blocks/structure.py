@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardstream import _core
-from shardstream.blocks.columns import Block, Dense, Lists, Objects, Struct, offsets_of
+from shardstream.blocks.columns import (
+    Block,
+    Dense,
+    Lists,
+    Objects,
+    Struct,
+    offsets_of,
+)
 from shardstream.blocks.joining import join
 from shardstream.blocks.ragged import as_lists
 from shardstream.blocks.spec import Path
@@ -51,7 +58,7 @@ def structured(block: Block, top: bool = True) -> Block:
         keys, kind = list(range(len(first))), tuple_type(first)  # type: ignore[assignment]
     else:
         raise Unlike
-    columns = {key: Objects([value[key] for value in values], block.opaque) for key in keys}
+    columns = {k: Objects([value[k] for value in values], block.opaque, block.inputs) for k in keys}
     return structured(Struct(dict(columns), len(values), kind))
 
 
@@ -85,7 +92,7 @@ def sequences(leaf: Block) -> Lists | None:
         return leaf if isinstance(leaf, Lists) else None
     if not kinds_of(leaf.values) & {Kind.LIST, Kind.ARRAY, Kind.RAGGED}:
         return None
-    if flat := flattened(leaf.values) or _like_arrays(leaf.values):
+    if flat := flattened(leaf.values) or _like_arrays(leaf):
         return flat
     rows: list[Any] = list(map(_items, leaf.values))
     if len({_form(row) for row in rows}) > 1:
@@ -101,14 +108,28 @@ def flattened(values: list[Any]) -> Lists | None:
     return Lists(Dense(np.frombuffer(items, dtype), True), np.frombuffer(offsets, np.int64))
 
 
-def _like_arrays(values: list[Any]) -> Lists | None:
+def _like_arrays(leaf: Objects) -> Lists | None:
     """The quick way for numeric arrays of one dtype and inner shape."""
+    values = leaf.values
     if set(map(type, values)) != {np.ndarray}:
         return None
     (dtype, ndim, _), *others = {(array.dtype, array.ndim, array.shape[1:]) for array in values}
     if others or not ndim or dtype.kind not in "biufc":
         return None
-    return Lists(Dense(np.concatenate(values)), offsets_of([*map(len, values)]))
+    offsets = offsets_of([*map(len, values)])
+    first, base = values[0], values[0].base
+    if id(base) not in leaf.inputs or values[-1].base is not base or not _core.adjoin((*values,)):
+        return Lists(Dense(np.concatenate(values)), offsets)
+    # Rows that a function has only reshaped still lie end to end, and need no copy.
+    start = first.ctypes.data - base.ctypes.data
+    return Lists(Dense(np.ndarray((offsets[-1], *first.shape[1:]), dtype, base, start)), offsets)
+
+
+def array_ids(block: Block) -> frozenset[int]:
+    """For `Objects.inputs`. NumPy makes the first array of a chain of views the base of all."""
+    arrays = (leaf.array for _, leaf in leaves(block) if isinstance(leaf, Dense))
+    bases = (array.base if isinstance(array.base, np.ndarray) else array for array in arrays)
+    return frozenset(id(base) for base in bases if base.flags.c_contiguous)
 
 
 def is_numeric(rows: Lists | None) -> bool:

@@ -31,6 +31,10 @@ class _Tally(Local):
     def call(self) -> str:
         return "counted()"
 
+    @property
+    def seamless(self) -> bool:
+        return False
+
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
         tally = np.zeros((1, 2), np.int64)
         for block, _ in pieces:

@@ -29,7 +29,6 @@ class Crew:
     """How many tasks are begun ahead of the one being read."""
     threads = 1
     """How many may fetch and decompress shards."""
-    task_bytes = 4 << 20
     supplied = True
     """Whether it can use this machine's cache and this process's chunks."""
 
@@ -55,8 +54,6 @@ class InProcess(Crew):
 
 class Workers(Crew):
     """Starts its processes at the first task."""
-
-    task_bytes = 8 << 20
 
     def __init__(self, workers: int, prefetch: int, timeout: float | None) -> None:
         self.workers = self.threads = workers

@@ -23,7 +23,7 @@ from shardstream.stages.base import FOREVER, Epoch, Stage, Trait
 from shardstream.stages.batching import Batch
 from shardstream.stages.chunked import GENERATED_CHUNK, Generated
 from shardstream.stages.combining import Concat, Mix, Zip
-from shardstream.stages.local import PIECE_BYTES, Local, Piece, pieces_of
+from shardstream.stages.local import CHUNK_BYTES, Local, Piece, pieces_of
 from shardstream.stages.ordering import Repeat, Shuffle, Slice, pass_epoch
 
 SHUFFLE_BYTES = 128 << 20
@@ -58,10 +58,10 @@ def _positions(stage: Stage, scope: Scope, mark: Mark) -> Flow:
     return scope.runner.spread(whole, scope.ranks.world)
 
 
-def _chunks(stage: Stage, scope: Scope, mark: Mark) -> Flow:
+def _chunks(stage: Stage, scope: Scope, mark: Mark, together: bool = False) -> Flow:
     number = scope.number(stage)
     units = scope.turns(mark, scope.runner.job.chunk_order(number).count)
-    return scope.runner.spread(Compute(number, scope.epoch, units), scope.ranks.world)
+    return scope.runner.spread(Compute(number, scope.epoch, units, together), scope.ranks.world)
 
 
 def _strided(source: Source, chosen: range, ranks: Ranks, mark: Mark) -> Flow:
@@ -88,7 +88,9 @@ def _flow(stage: Stage, scope: Scope, mark: Mark) -> Flow:
 def _local(stage: Local, scope: Scope, mark: Mark) -> Flow:
     base, group = stage.chunks.base, stage.chunks.group
     if base.length is not None:
-        return _chunks(stage, scope, mark)
+        return _chunks(
+            stage, scope, mark, together=all(link.seamless for link in stage.chunks.chain)
+        )
 
     def tasks(cursor: Cursor, index: int) -> Iterator[Apply]:
         stream, (rank, world) = scope.stream(base, cursor), scope.ranks
@@ -148,7 +150,7 @@ class _Window:
 
     @property
     def piece(self) -> int:
-        return min(PIECE_BYTES * self.count // (self.nbytes + 1) + 1, 4096)
+        return min(CHUNK_BYTES * self.count // (self.nbytes + 1) + 1, 4096)
 
 
 @_flow.register

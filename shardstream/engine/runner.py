@@ -18,7 +18,7 @@ from shardstream.engine.tasks import Apply, Job, Output, Read, Report, Task, Wor
 from shardstream.engine.usage import Usage
 from shardstream.stages.base import Stage, Trait
 from shardstream.stages.chunked import Chunked
-from shardstream.stages.local import Local
+from shardstream.stages.local import PIECE_BYTES, Local
 
 _SECONDS = 0.08
 _MOST_UNITS = 1 << 16
@@ -29,14 +29,13 @@ _KEPT_BYTES = 16 << 20
 class _Pace:
     """How many units make a task: enough to pay for its hand-over, few enough to stay in cache."""
 
-    nbytes: int
     units: int = 1
 
     def observe(self, units: int, seconds: float, nbytes: int) -> None:
         by_time = int(units * _SECONDS / max(seconds, 1e-9))
         # Time shrinks a task only when far over, since part of it is the same for any size.
         limit = by_time if seconds > 4 * _SECONDS else max(by_time, self.units)
-        self.units = max(1, min(limit, units * self.nbytes // (nbytes + 1), 8 * units, _MOST_UNITS))
+        self.units = max(1, min(limit, units * PIECE_BYTES // (nbytes + 1), 8 * units, _MOST_UNITS))
 
 
 class Runner:
@@ -134,7 +133,7 @@ class Runner:
         yield from ()
 
     def _pace(self, task: Task) -> _Pace:
-        return self._paces.setdefault((type(task), task.stage), _Pace(self.crew.task_bytes))
+        return self._paces.setdefault((type(task), task.stage), _Pace())
 
     def _start(self, task: Task, priority: int = 0) -> Iterator[Output]:
         crew = self._here if self.job.stages[task.stage] in self._light else self.crew

@@ -18,7 +18,7 @@ from shardstream.manifest.manifest import Manifest
 from shardstream.stages.base import Epoch, Stage, Trait, fingerprint, walk
 from shardstream.stages.files import Indexed
 from shardstream.stages.lengths import exact_length
-from shardstream.stages.local import PIECE_BYTES, Local, Piece, regrouped
+from shardstream.stages.local import CHUNK_BYTES, Local, Piece, regrouped
 
 _CHECKED = 256
 
@@ -31,9 +31,13 @@ class _Encode(Local):
     def call(self) -> str:
         return f"write(format={self.format!r})"
 
+    @property
+    def seamless(self) -> bool:
+        return False
+
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
         encode = partial(writing.encode_piece, format=self.format, compression=self.compression)
-        for piece in regrouped(pieces, PIECE_BYTES):
+        for piece in regrouped(pieces, CHUNK_BYTES):
             for encoded, origins in self.by_halves(encode, piece, epoch):
                 yield Piece(Objects([encoded]), origins[:1])
 
@@ -74,6 +78,6 @@ def _stamp(root: Stage, format: str, key: Any) -> str:
         for element in islice(chain.from_iterable(blocks), _CHECKED):
             with suppress(ElementError):  # The pass meets it again, and names the record.
                 digest.update(encoders.encode(Objects([element]), format))
-            if (nbytes := nbytes + size_of(element)) > 8 * PIECE_BYTES:
+            if (nbytes := nbytes + size_of(element)) > 8 * CHUNK_BYTES:
                 break
     return fingerprint(root, calls, str(key), digest.hexdigest())

@@ -60,11 +60,19 @@ class Compute:
     stage: int
     epoch: Epoch
     units: range
+    together: bool = False
+    """Whether they run as one, which spares the cost of each. They must be in their own order."""
 
     def requests(self, job: "Job") -> list[Request]:
         return job.chunk_order(self.stage).requests(self.units, self.epoch)
 
     def outputs(self, job: "Job", reading: Reading, allocate: Allocate) -> Iterator[Output]:
+        if self.together:
+            last, (request,) = job.stages[self.stage], self.requests(job)
+            assert isinstance(last, Local)
+            for piece in reading.through(last.chunks.chain, reading.pieces(request), self.epoch):
+                yield from last.chunks.apart(piece)
+            return
         chosen = job.chunk_order(self.stage).chosen(self.units, self.epoch)
         for unit, (chunks, number) in zip(self.units, chosen, strict=True):
             for block in reading.chunk(chunks, number, self.epoch):
@@ -90,7 +98,7 @@ class Apply:
     def outputs(self, job: "Job", reading: Reading, allocate: Allocate) -> Iterator[Output]:
         last = job.stages[self.stage]
         assert isinstance(last, Local)
-        for block in reading.through(last.chunks.chain, [self.piece], self.epoch):
+        for block, _ in reading.through(last.chunks.chain, [self.piece], self.epoch):
             yield self.mark, block
 
 

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardstream.blocks.batching import Batcher
-from shardstream.blocks.columns import Block
+from shardstream.blocks.columns import Block, Objects
 from shardstream.blocks.owning import Keeper
 from shardstream.blocks.spec import Spec
-from shardstream.blocks.structure import from_batch
+from shardstream.blocks.structure import array_ids, from_batch
 from shardstream.errors import ElementError
 from shardstream.order.arithmetic import key_of
 from shardstream.stages.base import Epoch, Trait, name_of, walk
@@ -48,6 +48,12 @@ class Map(Elementwise, Transform):
     @property
     def call(self) -> str:
         return f"map({name_of(self.fn)})"
+
+    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
+        for piece in pieces:
+            inputs = array_ids(piece.block)
+            for block, origins in super().flow([piece], epoch):
+                yield Piece(Objects(block.elements(), inputs=inputs), origins)
 
     def results(self, elements: Traced, epoch: Epoch) -> Traced:
         fn, keep = self.fn, self.keeper.keep

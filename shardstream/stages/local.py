@@ -20,7 +20,9 @@ from shardstream.stages.base import Answers, Epoch, Request, Stage, Trait, Unary
 
 T = TypeVar("T")
 
-PIECE_BYTES = 2 << 20
+# Orders depend on these sizes.
+CHUNK_BYTES = 2 << 20
+PIECE_BYTES = 8 << 20
 GROUP_BYTES = 64 << 20
 
 
@@ -43,8 +45,13 @@ class Local(Unary):
 
     @property
     def group(self) -> int | None:
-        """The chunk size, for a stage whose output depends on it."""
+        """The chunk size, for a stage that chooses it."""
         return None
+
+    @property
+    def seamless(self) -> bool:
+        """Whether its output is the same wherever chunks end."""
+        return self.group is None
 
     @cached_property
     def chunks(self) -> "Chunks":
@@ -131,7 +138,7 @@ class Chunks:
             return self.group
         limits = [1024, -(-(self.base.length or 0) // 128)]
         if self.base.weight:
-            limits.append(int(PIECE_BYTES / self.base.weight))
+            limits.append(int(CHUNK_BYTES / self.base.weight))
         for stage in self.chain:
             if isinstance(stage, Expansion) and Trait.MULTIPLIED in stage.adds:
                 limits += [] if self.base.weight else [64]
@@ -145,6 +152,15 @@ class Chunks:
     def span(self, first: int, stop: int) -> range:
         """The positions of these chunks."""
         return range(first * self.size, min(stop * self.size, self.base.length or 0))
+
+    def apart(self, piece: Piece) -> Iterator[tuple[int, Block]]:
+        """The output of ascending chunks, cut where one ends, with each one's number."""
+        start = 0
+        while start < len(piece.origins):
+            number = int(piece.origins[start]) // self.size
+            stop = int(piece.origins.searchsorted((number + 1) * self.size))
+            yield number, piece.block.slice(start, stop)
+            start = stop
 
     @cached_property
     def layout(self) -> Layout | None:

@@ -49,24 +49,25 @@ class Reading:
         return block
 
     def chunk(self, chunks: Chunks, number: int, epoch: Epoch) -> Iterator[Block]:
-        inputs = self._inputs(chunks.base, chunks.span(number, number + 1), epoch)
-        return self.through(chunks.chain, inputs, epoch)
+        request = Request(chunks.base, positions_of(chunks.span(number, number + 1)), epoch)
+        return (block for block, _ in self.through(chunks.chain, self.pieces(request), epoch))
 
     def through(
         self, chain: Iterable[Local], pieces: Iterable[Piece], epoch: Epoch
-    ) -> Iterator[Block]:
+    ) -> Iterable[Piece]:
         for stage in chain:
             pieces = self._clocked(stage, stage.flow(pieces, epoch))
-        return (piece.block for piece in pieces)
+        return pieces
 
-    def _inputs(self, base: Stage, span: range, epoch: Epoch) -> Iterator[Piece]:
+    def pieces(self, request: Request) -> Iterator[Piece]:
         """Reads a little first where a user's function may have made the elements huge."""
+        base, rest = request.stage, request.positions
         count = 1 if Trait.USER in base.traits else int(PIECE_BYTES / (base.weight or 1)) + 1
-        while span:
-            positions, span = positions_of(span[:count]), span[count:]
-            block = self.read(Request(base, positions, epoch))
+        while len(rest):
+            positions, rest = rest[:count], rest[count:]
+            block = self.read(request._replace(positions=positions))
             yield Piece(block, positions)
-            if span:
+            if len(rest):
                 count = min(32 * count, PIECE_BYTES * len(block) // (block.nbytes + 1) + 1)
 
     def _clocked(self, stage: Stage, pieces: Iterator[Piece]) -> Iterator[Piece]:

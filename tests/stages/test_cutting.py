@@ -59,3 +59,28 @@ def test_unbatch_undoes_batch():
 def test_unbatch_refuses(element, message):
     with pytest.raises(ValueError, match=message):
         list(ss.from_items([element]).unbatch())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: row.reshape(3, 4),
+        lambda row: row.reshape(3, 4).T,
+        lambda row: row[:6].reshape(3, 2),
+        lambda row: row[::-1],
+        lambda row: row.view(np.uint8).reshape(6, -1),
+        lambda row: row[: 12 * (row[0] % 24 == 0)],
+    ],
+)
+def test_unbatch_of_views_of_the_input(change):
+    table = np.arange(12_000).reshape(1000, 12)
+    expected = np.concatenate([change(row) for row in table])
+    got = np.concatenate(list(ss.from_arrays(table).map(change).unbatch().batch(50)))
+    assert got.tolist() == expected.tolist()
+
+
+def test_a_batch_is_never_a_view_of_the_users_own_array():
+    table = np.zeros((1000, 2, 3))
+    for batch in ss.from_arrays(np.arange(1000)).map(table.__getitem__).unbatch().batch(4):
+        batch += 1
+    assert not table.any()

@@ -1,7 +1,8 @@
 import gc
 import json
+import os
 import warnings
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -220,3 +221,16 @@ def test_no_block_waits_for_the_garbage_collector(tmp_path, stages):
         assert not blocks() - before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("tick", "moves"), [(1000, True), (0, False)])
+def test_auto_goes_on_here_if_waiting_for_workers_takes_longer_than_the_work(
+    monkeypatch, tick, moves
+):
+    monkeypatch.setattr("shardstream.engine.crews.perf_counter", count(0, tick).__next__)
+    ds = ss.from_generator(lambda: range(20_000)).map(lambda n: (n, os.getpid())).batch(100)
+    with ss.Loader(ds) as loader:
+        numbers, pids = map(np.concatenate, zip(*loader, strict=True))
+        assert (loader.stats().workers == 0) == moves
+    assert numbers.tolist() == list(range(20_000))
+    assert (pids[0] == os.getpid(), pids[-1] == os.getpid()) == (False, moves)

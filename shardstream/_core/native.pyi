@@ -18,6 +18,11 @@ def use_vectors(wanted: bool, /) -> None:
 def gather(values: _Bytes, width: int, starts: _Indices, stops: _Indices, out: _Out, /) -> None:
     """Fills `out` with the spans `values[starts[i]:stops[i]]` of rows of `width` bytes."""
 
+def collect(
+    buffers: tuple[_Bytes, ...], which: _Indices, starts: _Indices, stops: _Indices, out: _Out, /
+) -> None:
+    """Fills `out` with the bytes `buffers[which[i]][starts[i]:stops[i]]`."""
+
 def pad(
     values: _Bytes,
     width: int,

@@ -1,4 +1,4 @@
-#include "py.h"
+#include "py_places.h"
 
 #include "spans.h"
 
@@ -15,6 +15,28 @@ static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *args) {
     bool done;
     WITHOUT_GIL(out.len, done = gather(spans, out.buf, out.len));
     return done ? Py_NewRef(Py_None) : value_error(BAD_SPANS);
+}
+
+static void copy_records(const Record *records, size_t count, uint8_t *out) {
+    for (size_t i = 0; i < count; i++) {
+        prefetch(records, i, count);
+        size_t size = records[i].stop - records[i].start;
+        memcpy(out, records[i].start, size);
+        out += size;
+    }
+}
+
+static PyObject *py_collect(PyObject *Py_UNUSED(module), PyObject *args) {
+    __attribute__((cleanup(places_free))) Places places = {0};
+    VIEW which = {0}, starts = {0}, stops = {0}, out = {0};
+    PyObject *buffers;
+    if (!PyArg_ParseTuple(args, "O!O&O&O&w*", &PyTuple_Type, &buffers, words_in, &which, words_in,
+                          &starts, words_in, &stops, &out) ||
+        !take_places(&places, buffers, &which, &starts, &stops))
+        return NULL;
+    if (places.bytes != (size_t)out.len) return value_error(BAD_SPANS);
+    WITHOUT_GIL(out.len, copy_records(places.records, places.count, out.buf));
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_pad(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -113,6 +135,7 @@ static PyObject *py_adjoin(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef columns_methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
+    {"collect", py_collect, METH_VARARGS, NULL},
     {"pad", py_pad, METH_VARARGS, NULL},
     {"strings", py_strings, METH_VARARGS, NULL},
     {"flatten", py_flatten, METH_VARARGS, NULL},

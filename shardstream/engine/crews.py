@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from shardstream.workers.pool import Pool
 
 _MOST_AUTO_WORKERS = 32
+_TRIALS, _TRIAL_RESULTS = 4, 32
 _EXECUTOR_TASKS = 1024
 _EXECUTOR_TASK_BYTES = 16 << 20
 """Results wait whole in the caller, so a larger pass has more tasks."""
@@ -79,6 +81,40 @@ class Workers(Crew):
     def close(self) -> None:
         if self.pool:
             self.pool.close()
+
+
+class Auto(Workers):
+    """Goes on in this process once handing the work over has proved slower than doing it."""
+
+    def __init__(self, workers: int, prefetch: int) -> None:
+        super().__init__(workers, prefetch, None)
+        self._losses: list[float] = []
+        """For each result, the seconds that it held this process up, less those of its work."""
+        self._lost_trials = 0
+
+    def start(self, job: Job, work: Work, priority: int) -> Iterable[Report]:
+        if not self.workers:
+            return job.reports(work)
+        began = perf_counter()
+        reports = super().start(job, work, priority)
+        return self._timed(reports, perf_counter() - began)
+
+    def _timed(self, reports: Iterable[Report], spent: float) -> Iterator[Report]:
+        began = perf_counter() - spent
+        for report in reports:
+            self._judge(perf_counter() - began - report.seconds)
+            yield report
+            began = perf_counter()
+
+    def _judge(self, loss: float) -> None:
+        """Only several trials in a row count, since a start or a restart spoils one."""
+        self._losses.append(loss)
+        if len(self._losses) == _TRIAL_RESULTS:
+            self._lost_trials = self._lost_trials + 1 if sum(self._losses) > 0 else 0
+            self._losses.clear()
+        # What has ended a worker must not get to end the trainer.
+        if self._lost_trials >= _TRIALS and self.pool and not self.pool.restarts:
+            self.workers = self.depth = 0
 
 
 class OnExecutor(Crew):
@@ -155,6 +191,8 @@ def crew_for(
         return OnExecutor(executor)
     if workers == "auto":
         workers = _auto_workers(root, world, timeout)
+        if workers and timeout is None:
+            return Auto(workers, prefetch)
     return Workers(workers, prefetch, timeout) if workers else InProcess()
 
 

@@ -45,7 +45,6 @@ class Runner:
         self.job = Job(root)
         self.crew = crew or InProcess()
         self.usage = usage or Usage()
-        self.usage.workers = self.crew.workers
         self._here = InProcess()
         self._paces: dict[tuple[type, int], _Pace] = {}
         self._early: tuple[Read | None, list[tuple[Task, Iterator[Output]]]] = None, []
@@ -140,6 +139,7 @@ class Runner:
         work = Work(task, self._supplies.given(task) if self.crew.supplied else {})
         # What comes back from the trainer holds up a batch now, and a chunk only one to come.
         reports = crew.start(self.job, work, priority + bool(work.given or isinstance(task, Apply)))
+        self.usage.workers = self.crew.workers
         return _outputs(reports, len(task.units), self._pace(task), self.usage, crew)
 
 

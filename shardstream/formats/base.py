@@ -163,3 +163,10 @@ class TableFormat(Format):
     @abstractmethod
     def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:
         """These rows of one section, in new memory. `spec` is as for `RecordFormat.decode`."""
+
+    def stride(self, context: Context, spec: Spec) -> int | None:
+        """The bytes from one row to the next, if each is stored just as an array of `spec`.
+
+        The reader then copies the rows of all sections at once, and `decode` is not called.
+        """
+        return None

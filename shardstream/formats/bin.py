@@ -10,7 +10,7 @@ import numpy as np
 from shardstream.blocks.columns import Block, Dense, Indices
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError, ShardstreamWarning, UsageError
-from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
+from shardstream.formats.base import SHARD_BYTES, Context, Part, Section, Survey, Table, TableFormat
 from shardstream.formats.npy import Npy
 
 _LONGEST = 1 << 48  # So that a window's size in bytes is far from overflowing.
@@ -83,6 +83,9 @@ class Bin(TableFormat):
         shape = (part.section.rows, self.length)
         windows = np.ndarray(shape, dtype, part.data, strides=(stride, dtype.itemsize))
         return Dense(np.ascontiguousarray(windows[rows], dtype.newbyteorder("=")))
+
+    def stride(self, context: Context, spec: Spec) -> int | None:
+        return self._window()[1] if np.dtype(self.dtype).isnative else None
 
     def _window(self) -> tuple[int, int]:
         """The bytes in a record, and from one record to the next."""

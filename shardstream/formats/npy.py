@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from shardstream.blocks.columns import Block, Dense, Indices, Lists
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError
-from shardstream.formats.base import SHARD_BYTES, Part, Section, Survey, Table, TableFormat
+from shardstream.formats.base import SHARD_BYTES, Context, Part, Section, Survey, Table, TableFormat
 from shardstream.formats.widening import common_dtype, lengths_of, spread
 
 _MAX_HEADER_BYTES = 1 << 20
@@ -89,6 +89,12 @@ class Npy(TableFormat):
             return Dense(array)
         items = array.reshape(len(rows) * shape[0], *shape[1:])
         return Lists(Dense(items), np.arange(len(rows) + 1) * shape[0])
+
+    def stride(self, context: Context, spec: Spec) -> int | None:
+        assert isinstance(spec, Field)
+        descr, shape, fortran = context
+        as_stored = not fortran and (_dtype(descr), tuple(shape)) == (spec.dtype, spec.shape)
+        return math.prod(shape) * _dtype(descr).itemsize if as_stored else None
 
 
 @cache

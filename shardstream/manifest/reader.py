@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardstream.blocks.columns import Block, Dense, Indices, Struct
+from shardstream import _core
+from shardstream.blocks.columns import Allocate, Block, Dense, Indices, Struct, as_bytes, row_bytes
 from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.joining import join, scatter
 from shardstream.blocks.spec import Field
@@ -152,6 +153,10 @@ class Reader:
             return format.decode(visit.records(), spec, destination)
         assert isinstance(format, TableFormat)
         rows = visit.positions - self.manifest.shard_starts[visit.shards]
+        sources = {held.source for held in visit.held}
+        stride, *others = {format.stride(source.context, spec) for source in sources}
+        if stride and not others:
+            return visit.copied(rows * stride, spec, destination.allocate)
         order = visit.which.argsort(kind="stable")
         bounds = visit.which[order].searchsorted(np.arange(len(visit.held) + 1)).tolist()
         rows, blocks = rows[order], []
@@ -203,3 +208,11 @@ class _Visit(NamedTuple):
         counters.read += int(stops.sum() - starts.sum())
         contexts = [shard.source.context for shard in self.held]
         return Records(buffers, contexts, self.which, starts, stops)
+
+    def copied(self, starts: Indices, spec: Any, allocate: Allocate) -> Block:
+        """The arrays of `spec` that begin at these bytes of their shards."""
+        out = allocate((len(starts), *spec.shape), spec.dtype)
+        buffers = tuple(shard.data for shard in self.held)
+        _core.collect(buffers, self.which, starts, starts + row_bytes(out), as_bytes(out))
+        counters.read += out.nbytes
+        return Dense(out)

@@ -101,3 +101,20 @@ def test_flatten(rows, dtype):
 )
 def test_flatten_declines_what_it_would_change(rows):
     assert _core.flatten(rows) is None
+
+
+def test_collect():
+    buffers, places = (b"abcdef", b"XYZ"), np.array([[1, 0, 0, 1], [1, 0, 6, 0], [3, 4, 6, 1]])
+    _core.collect(buffers, *places, out := bytearray(7))
+    assert out == b"YZabcdX"
+    for size in 6, 8:
+        with pytest.raises(ValueError, match="do not fit"):
+            _core.collect(buffers, *places, bytearray(size))
+    with pytest.raises(ValueError, match="out of bounds"):
+        _core.collect(buffers[::-1], *places, out)
+
+
+def test_adjoin():
+    a, b, c = np.zeros((3, 2, 2))
+    assert _core.adjoin((a, b.ravel(), c[:1]))
+    assert not any(map(_core.adjoin, [(a, c), (b, a), (a, b.T), (a[:1], b), (a, b.copy())]))

@@ -21,6 +21,7 @@ from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError, ShardstreamWarning, UnknownFieldError, UsageError
 from shardstream.formats.base import Bad, Context, Header, RecordFormat, Records, Scan, Survey
 from shardstream.formats.csv_header import find_layout
+from shardstream.formats.csv_strays import STRAYS, strays
 
 # In the order of CellType, CellKind and RowFault in csv.h.
 _TYPES = (str, np.dtype(np.int64), np.dtype(np.float64))
@@ -37,18 +38,13 @@ _FAULTS = (
 _UNSETTLED = {"grouped": "point", "comma": "stray"}
 _LINE_ENDS = re.compile(rb"[\r\n]+")
 _PROBE_BYTES = 1 << 19
-_TOTAL = re.compile(
-    r"(grand |sub-?)?(total[es]?|totaal|sum|summe|gesamt(summe)?|итого|合计|总计|合計)"
-    r" ?(:|\(.*\))?",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
 class Csv(RecordFormat):
     """For each column and kind of cell, the survey has `[count, first record, its cell]`.
 
-    Under `totals` it has the same for the files' last rows that look like totals, if any do.
+    It has the same for each of `STRAYS` that was met.
     """
 
     name = "csv"
@@ -124,36 +120,36 @@ class Csv(RecordFormat):
             for offset, fault, cells in np.frombuffer(faults, np.int64).reshape(-1, 3).tolist()
         ]
         survey = {"records": len(starts), "columns": columns, "doubt": context["doubt"]}
-        if final and len(starts) and _is_totals(data[starts[-1] :], context["delimiter"]):
-            survey["totals"] = [1, len(starts) - 1, _shown(data[starts[-1] :])]
+        for kind, rows in strays(data, starts, names, context["delimiter"], final):
+            survey[kind] = [len(rows), rows[0], _shown(data[starts[rows[0]] :])]
         return Scan(starts, consumed, survey, bad)
 
     def merge(self, surveys: Sequence[Survey]) -> Survey:
         records = 0
         columns: dict[str, dict[str, Any]] = {}
-        totals: dict[str, Any] = {}
+        odd: dict[str, Any] = {}
         for survey in surveys:
-            if "totals" in survey:
-                count, record, row = survey["totals"]
-                _add(totals, "totals", [count, records + record, row])
+            for kind in filter(survey.__contains__, STRAYS):
+                count, record, row = survey[kind]
+                _add(odd, kind, [count, records + record, row])
             for name, kinds in survey["columns"].items():
                 merged = columns.setdefault(name, {})
                 for kind, (count, record, cell) in kinds.items():
                     _add(merged, kind, [count, records + record, cell])
             records += survey["records"]
         doubt = next((survey["doubt"] for survey in surveys if survey["doubt"]), None)
-        return {"records": records, "columns": columns, "doubt": doubt, **totals}
+        return {"records": records, "columns": columns, "doubt": doubt, **odd}
 
     def spec(self, survey: Survey) -> Spec:
         if unknown := set(self.as_text) - survey["columns"].keys():
             raise UnknownFieldError.among(min(unknown), survey["columns"])
         if survey["doubt"]:
             _warn(survey["doubt"])
-        if "totals" in survey:
-            count, record, row = survey["totals"]
+        for kind in filter(survey.__contains__, STRAYS):
+            count, record, row = survey[kind]
             _warn(
-                f"Record {record:,}, {row!r}, ends its file and looks like a row of totals"
-                f"{f' (in all, {count:,} files end so)' * (count > 1)}. It is read as a record "
+                f"Record {record:,}, {row!r}, {STRAYS[kind]}"
+                f"{f' (in all, {count:,} do)' * (count > 1)}. It is read as a record "
                 "like any other. If it is none, delete it from the file, or filter it out."
             )
         counts = {name: _total(kinds) for name, kinds in survey["columns"].items()}
@@ -214,13 +210,6 @@ class Csv(RecordFormat):
 
 def _shown(text: memoryview) -> str:
     return str(_LINE_ENDS.split(bytes(text[:60]))[0], "utf-8", "ignore")
-
-
-def _is_totals(row: memoryview, delimiter: str) -> bool:
-    """Whether its first filled cell says so, and a figure follows."""
-    line = str(_LINE_ENDS.split(row[:4096])[0], "utf-8", "ignore")
-    label, *rest = [cell for part in line.split(delimiter) if (cell := part.strip('" '))] or [""]
-    return bool(_TOTAL.fullmatch(label) and re.search(r"\d", "".join(rest)))
 
 
 def _warn(message: str) -> None:

@@ -132,7 +132,7 @@ def test_totals_are_placed_in_the_whole_corpus(read, tmp_path):
     assert len(read("a.csv", "name,n\nTotal,1\nTotal Recall,2\n")) == 2
     for name in "bc":
         (tmp_path / f"{name}.csv").write_text("name,n\n" + "x,1\n" * 1_200_000 + "Total,9\n")
-    with pytest.warns(ss.ShardstreamWarning, match=r"Record 1,200,002, 'Total,9'.*2 files"):
+    with pytest.warns(ss.ShardstreamWarning, match=r"Record 1,200,002, 'Total,9'.*all, 2 do"):
         assert ss.open(tmp_path)[1_200_002] == {"name": "Total", "n": 9}
 
 
@@ -157,3 +157,12 @@ def test_a_type_that_shows_after_a_million_records(tmp_path, early, late, spec, 
     batch = next(iter(ds.batch(2)))["a"]
     assert (repr(ds.spec["a"]), repr(batch)) == (spec, repr(first))
     assert ds[-1] == {"a": json.loads(late)}
+
+
+@pytest.mark.parametrize("header", ["en,de", '"en","de"', "\ufeffen,de"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_csv_files_joined_end_to_end(tmp_path, header, end):
+    rows = [header, "cat,Katze", "en,den", header, "dog,Hund", header]
+    (path := tmp_path / "a.csv").write_bytes(end.join(rows).encode())
+    with pytest.warns(ss.ShardstreamWarning, match=r"Record 2, .* repeats the header.*all, 2 do"):
+        assert len(ss.open(path)) == 5

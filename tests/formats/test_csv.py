@@ -176,7 +176,7 @@ def test_tsv_that_makes_sense_with_and_without_quoting_warns(read):
 
 def test_an_empty_row_among_records_is_no_end_of_a_title(read):
     assert len(read("a,b\nx,y\n\nz,w\nu,v\n")) == 3
-    with pytest.warns(ShardstreamWarning, match="mostly numbers"):
+    with pytest.warns(ShardstreamWarning, match="mostly numbers|repeats the header"):
         assert len(read("a,b\n1,2\n\na,b\n3,4\n")) == 3
 
 

@@ -108,7 +108,8 @@ class Dataset:
     def spec(self) -> Spec:
         """The names, dtypes and shapes of an element, with None for an axis that varies.
 
-        Of files and arrays it is exact. After your own function it describes the first few results.
+        Of files and arrays it is exact. After your own function, or where unlike datasets are
+        joined, it describes the first few elements.
 
         >>> ss.from_arrays({"x": np.zeros((5, 3), np.float32)}).spec
         {'x': float32[3]}

@@ -5,6 +5,7 @@ import warnings
 from itertools import count, islice
 
 import numpy as np
+import psutil
 import pytest
 
 import shardstream as ss
@@ -231,6 +232,6 @@ def test_auto_goes_on_here_if_waiting_for_workers_takes_longer_than_the_work(
     ds = ss.from_generator(lambda: range(20_000)).map(lambda n: (n, os.getpid())).batch(100)
     with ss.Loader(ds) as loader:
         numbers, pids = map(np.concatenate, zip(*loader, strict=True))
-        assert (loader.stats().workers == 0) == moves
+        assert (loader.stats().workers == 0) == (not psutil.Process().children()) == moves
     assert numbers.tolist() == list(range(20_000))
     assert (pids[0] == os.getpid(), pids[-1] == os.getpid()) == (False, moves)

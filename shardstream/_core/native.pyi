@@ -1,5 +1,6 @@
 # Arrays are C-contiguous. A span or an index that is out of bounds raises ValueError.
 
+from collections.abc import Callable
 from typing import Any, Self, TypeAlias, final, type_check_only
 
 import numpy as np
@@ -41,6 +42,12 @@ def strings(data: _Bytes, offsets: _Indices, text: bool, /) -> list[Any]:
 
 def adjoin(arrays: tuple[_Bytes, ...], /) -> bool:
     """Whether each is C-contiguous, and begins where the one before it ends."""
+
+def kept(array: type, copy: Callable[[Any], Any], inputs: set[int], value: Any, /) -> Any:
+    """`value` or, if anything else refers to one of its containers or arrays, `copy(value)`.
+
+    Views of the arrays whose ids are in `inputs` count as its own.
+    """
 
 def flatten(rows: list[Any], /) -> tuple[str, bytearray, bytearray] | None:
     """A dtype, values and int64 offsets, if `rows` are lists of only int64s, floats or bools.

@@ -42,7 +42,7 @@ static PyMethodDef module_methods[] = {
 };
 
 /* Each py_NAME.c defines NAME_methods. */
-#define FAMILIES(each) each(columns) each(csv) each(order) each(records)
+#define FAMILIES(each) each(columns) each(csv) each(order) each(owning) each(records)
 
 #define DECLARE(family) extern PyMethodDef family##_methods[];
 FAMILIES(DECLARE)

@@ -1,6 +1,6 @@
 """Blocks: many elements, held as columns.
 
-A block is a lossless form of `block.elements()`, so no result depends on where blocks were cut.
+A block is a lossless form of `block.elements()`, and no result may depend on where blocks were cut.
 Stages never write to a block's arrays. `take` copies; `slice` shares memory.
 """
 
@@ -46,7 +46,7 @@ class Block(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """About how much memory the elements need. It depends on their values alone."""
+        """About how much memory the elements need in this form."""
 
 
 @dataclass(eq=False)
@@ -161,8 +161,8 @@ class Objects(Block):
 
     values: list[Any]
     opaque: bool = False
-    inputs: frozenset[int] = frozenset()
-    """The ids of the arrays that a function made these of. Views of those are nobody else's."""
+    inputs: set[int] | None = None
+    """The ids of the arrays that a function made these of. One column may take over each."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Objects, (self.values, self.opaque)  # Ids mean nothing elsewhere.
@@ -298,6 +298,12 @@ def size_of(value: Any) -> int:
         return 56 + _size_of_all(value)
     nbytes = getattr(value, "nbytes", None)
     return 32 + nbytes if isinstance(nbytes, int) else 32
+
+
+def size_as_values(block: Block) -> int:
+    """Unlike `nbytes`, it depends on the elements alone, and not on the block's form."""
+    sample = block.take(np.arange(0, len(block), len(block) // 16 + 1)).elements()
+    return sum(map(size_of, sample)) * len(block) // max(len(sample), 1)
 
 
 def _size_of_all(values: list[Any]) -> int:

@@ -3,15 +3,15 @@
 Dicts, lists, tuples and NumPy arrays are copied. Other objects are passed on as they are.
 """
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from shardstream import _core
 from shardstream.blocks.columns import Block, Lists, Nullable, Objects, Struct
 from shardstream.blocks.ragged import Ragged
-
-T = TypeVar("T")
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -47,44 +47,9 @@ def unshared(block: Block) -> Block:
     return block
 
 
-class Keeper:
-    """Keeps a function's results, by copying them if it fills one buffer again and again.
+def keeper(inputs: set[int]) -> Callable[[Any], Any]:
+    """Copies a function's result unless it is new, or made of the arrays with these ids.
 
-    Copying always would halve the speed of large results, so the first two decide.
+    So a function may fill one buffer again and again, or look its results up.
     """
-
-    def __init__(self) -> None:
-        self._first: list[Any] = []
-        self._reuses: bool | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Keeper, ()
-
-    def keep(self, result: T) -> T:
-        if self._reuses is False:
-            return result
-        if self._reuses is None:
-            if self._first:
-                self._reuses = _overlap(self._first.pop(), result)
-            else:
-                self._first.append(result)
-        kept: T = owned(result)
-        return kept
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    return not set(_places(first)).isdisjoint(_places(second))
-
-
-def _places(value: Any) -> Iterator[int]:
-    """The addresses of the value's containers, and of the ends of its arrays' memory."""
-    if isinstance(value, np.ndarray):
-        yield from (value.ctypes.data, value.ctypes.data + value.nbytes - 1)
-    elif isinstance(value, Ragged):
-        yield from _places(value.values)
-    elif isinstance(value, dict | list | tuple):
-        if not isinstance(value, tuple):
-            yield id(value)
-        for item in value.values() if isinstance(value, dict) else value:
-            if type(item) not in _ATOMS:
-                yield from _places(item)
+    return partial(_core.kept, np.ndarray, owned, inputs)

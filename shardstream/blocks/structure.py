@@ -117,19 +117,20 @@ def _like_arrays(leaf: Objects) -> Lists | None:
     if others or not ndim or dtype.kind not in "biufc":
         return None
     offsets = offsets_of([*map(len, values)])
-    first, base = values[0], values[0].base
-    if id(base) not in leaf.inputs or values[-1].base is not base or not _core.adjoin((*values,)):
+    first, base, inputs = values[0], values[0].base, leaf.inputs or set()
+    if id(base) not in inputs or values[-1].base is not base or not _core.adjoin((*values,)):
         return Lists(Dense(np.concatenate(values)), offsets)
     # Rows that a function has only reshaped still lie end to end, and need no copy.
+    inputs.remove(id(base))
     start = first.ctypes.data - base.ctypes.data
     return Lists(Dense(np.ndarray((offsets[-1], *first.shape[1:]), dtype, base, start)), offsets)
 
 
-def array_ids(block: Block) -> frozenset[int]:
+def array_ids(block: Block) -> set[int]:
     """For `Objects.inputs`. NumPy makes the first array of a chain of views the base of all."""
     arrays = (leaf.array for _, leaf in leaves(block) if isinstance(leaf, Dense))
     bases = (array.base if isinstance(array.base, np.ndarray) else array for array in arrays)
-    return frozenset(id(base) for base in bases if base.flags.c_contiguous)
+    return {id(base) for base in bases if base.flags.c_contiguous}
 
 
 def is_numeric(rows: Lists | None) -> bool:

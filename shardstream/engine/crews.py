@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -91,13 +92,17 @@ class Auto(Workers):
         self._losses: list[float] = []
         """For each result, the seconds that it held this process up, less those of its work."""
         self._lost_trials = 0
+        self._unread: WeakSet[Iterator[Report]] = WeakSet()
 
     def start(self, job: Job, work: Work, priority: int) -> Iterable[Report]:
         if not self.workers:
+            if not self._unread:
+                self.close()
             return job.reports(work)
         began = perf_counter()
         reports = super().start(job, work, priority)
-        return self._timed(reports, perf_counter() - began)
+        self._unread.add(timed := self._timed(reports, perf_counter() - began))
+        return timed
 
     def _timed(self, reports: Iterable[Report], spent: float) -> Iterator[Report]:
         began = perf_counter() - spent

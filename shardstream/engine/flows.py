@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.blocks.columns import Block
+from shardstream.blocks.columns import Block, size_as_values
 from shardstream.blocks.joining import join, scatter
 from shardstream.engine.ranks import Ranks
 from shardstream.engine.runner import Runner
@@ -134,19 +134,23 @@ def _slice(stage: Slice, scope: Scope, mark: Mark) -> Flow:
 
 
 class _Window:
-    """The next elements of a stream. Where it ends depends on nothing but their sizes."""
+    """The next elements of a stream. Where it ends must not depend on how tasks were cut.
 
-    def __init__(self, stream: Stream, number: int) -> None:
+    Only `whole_chunks` come in the same blocks every time.
+    """
+
+    def __init__(self, stream: Stream, number: int, whole_chunks: bool) -> None:
         self.mark = [stream.cursor, number]
         self.blocks: list[Block] = []
         self.count = self.nbytes = 0
         self._stream = stream
+        self._whole_chunks = whole_chunks
 
     def fill(self, count: int = SHUFFLE_ELEMENTS) -> None:
         while self.count < count and self.nbytes < SHUFFLE_BYTES and self._stream.ready():
             self.blocks.append(block := self._stream.read(min(self.count + 1, self.piece)))
             self.count += len(block)
-            self.nbytes += block.nbytes
+            self.nbytes += block.nbytes if self._whole_chunks else size_as_values(block)
 
     @property
     def piece(self) -> int:
@@ -160,7 +164,7 @@ def _shuffle(stage: Shuffle, scope: Scope, mark: Mark) -> Flow:
     stream = Stream(
         partial(_chunks, stage, scope) if by_chunk else scope.source(stage.input), cursor
     )
-    following = _Window(stream, first)
+    following = _Window(stream, first, by_chunk)
     for number in count(first):
         window = following
         window.fill()
@@ -168,7 +172,7 @@ def _shuffle(stage: Shuffle, scope: Scope, mark: Mark) -> Flow:
             return
         block, window.blocks = join(window.blocks), []
         order = permutation(window.count, key_of(stage.key(scope.epoch), scope.ranks.rank, number))
-        following = _Window(stream, number + 1)
+        following = _Window(stream, number + 1, by_chunk)
         for start in range(0, window.count, window.piece):
             yield window.mark, block.take(order[start : start + window.piece])
             following.fill(start + 1)  # Keeping pace spares the trainer a long wait at the end.

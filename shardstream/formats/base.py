@@ -115,7 +115,7 @@ class RecordFormat(Format):
 
     @abstractmethod
     def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
-        """The records, in new memory. `spec` is this format's, perhaps less some top-level fields.
+        """A copy of the records. `spec` is this format's, perhaps less some top-level fields.
 
         Raises `BadFileError` if the bytes are not what was surveyed.
         """

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardstream.blocks.columns import Block, Indices, Struct, offsets_of
+from shardstream.blocks.columns import Block, Indices, Objects, Struct, offsets_of
 from shardstream.blocks.destination import Destination
 from shardstream.blocks.spec import Spec
 from shardstream.errors import UsageError
@@ -49,6 +49,15 @@ class Merging(Several):
 
     def inward(self, destination: Destination) -> Destination:
         return destination
+
+    def finish(self, request: Request, answers: Answers) -> Block:
+        block = super().finish(request, answers)
+        # Unlike columns join as Python values, which batch differently. So they always do.
+        return Objects(block.elements()) if self._unlike else block
+
+    @cached_property
+    def _unlike(self) -> bool:
+        return self.spec is None and any(part.spec is not None for part in self.parts)
 
     def narrowed(self, names: Collection[Any]) -> Stage:
         return self.over([part.narrowed(names) for part in self.parts])

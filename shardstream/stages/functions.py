@@ -9,7 +9,7 @@ import numpy as np
 
 from shardstream.blocks.batching import Batcher
 from shardstream.blocks.columns import Block, Objects
-from shardstream.blocks.owning import Keeper
+from shardstream.blocks.owning import keeper
 from shardstream.blocks.spec import Spec
 from shardstream.blocks.structure import array_ids, from_batch
 from shardstream.errors import ElementError
@@ -28,23 +28,14 @@ class Calling(Local):
     def adds(self) -> Trait:
         return Trait.USER
 
-    @cached_property
-    def keeper(self) -> Keeper:
-        return Keeper()
+
+def elements_of(pieces: Iterable[Piece]) -> Traced:
+    return chain.from_iterable(
+        zip(block, origins.tolist(), strict=True) for block, origins in pieces
+    )
 
 
-class Elementwise(Calling):
-    """Calls its function on one element at a time."""
-
-    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
-        pairs = (zip(block, origins.tolist(), strict=True) for block, origins in pieces)
-        return pieces_of(self.results(chain.from_iterable(pairs), epoch))
-
-    def results(self, elements: Traced, epoch: Epoch) -> Traced:
-        raise NotImplementedError
-
-
-class Map(Elementwise, Transform):
+class Map(Calling, Transform):
     @property
     def call(self) -> str:
         return f"map({name_of(self.fn)})"
@@ -52,12 +43,12 @@ class Map(Elementwise, Transform):
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
         for piece in pieces:
             inputs = array_ids(piece.block)
-            for block, origins in super().flow([piece], epoch):
+            for block, origins in pieces_of(self._results(piece, keeper(inputs.copy()), epoch)):
                 yield Piece(Objects(block.elements(), inputs=inputs), origins)
 
-    def results(self, elements: Traced, epoch: Epoch) -> Traced:
-        fn, keep = self.fn, self.keeper.keep
-        for element, origin in elements:
+    def _results(self, piece: Piece, keep: Callable[[Any], Any], epoch: Epoch) -> Traced:
+        fn = self.fn
+        for element, origin in elements_of([piece]):
             try:
                 yield keep(fn(element)), origin
             except Exception as error:
@@ -65,7 +56,7 @@ class Map(Elementwise, Transform):
                 raise
 
 
-class RandomMap(Elementwise, Transform):
+class RandomMap(Calling, Transform):
     seed: int
 
     @property
@@ -85,15 +76,18 @@ class RandomMap(Elementwise, Transform):
         """Tells this stage's draws from those of the same seed before it."""
         return sum(isinstance(stage, RandomMap) for stage in walk(self.input))
 
-    def results(self, elements: Traced, epoch: Epoch) -> Traced:
+    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
+        return pieces_of(self._results(elements_of(pieces), epoch))
+
+    def _results(self, elements: Traced, epoch: Epoch) -> Traced:
         expanded = any(isinstance(stage, Expansion) for stage in self.chunks.chain)
-        previous, sibling = -1, 0
+        keep, previous, sibling = keeper(set()), -1, 0
         for element, origin in elements:
             previous, sibling = origin, sibling + 1 if expanded and origin == previous else 0
             key = key_of("random_map", self.seed, self._earlier, epoch.draw, origin, sibling)
             rng = np.random.Generator(np.random.PCG64(key))
             try:
-                yield self.keeper.keep(self.fn(element, rng)), origin
+                yield keep(self.fn(element, rng)), origin
             except Exception as error:
                 self.blame(error, origin, epoch)
                 raise
@@ -119,7 +113,8 @@ class MapBatches(Calling, Transform):
                     raise
 
     def _apply(self, block: Block) -> Block:
-        result = from_batch(self.keeper.keep(self.fn(Batcher(ragged=True).batch(block))))
+        keep = keeper(array_ids(block))
+        result = from_batch(keep(self.fn(Batcher(ragged=True).batch(block))))
         if len(result) != len(block):
             raise ElementError(
                 f"{self.call} was given {len(block)} elements and returned {len(result)}. To "
@@ -155,7 +150,7 @@ class Filter(Calling, Expansion):
                 raise failure
 
 
-class FlatMap(Elementwise, Expansion):
+class FlatMap(Calling, Expansion):
     size: int | None
 
     @property
@@ -174,14 +169,18 @@ class FlatMap(Elementwise, Expansion):
     def each(self) -> int | None:
         return self.size
 
-    def results(self, elements: Traced, epoch: Epoch) -> Traced:
+    def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
+        return pieces_of(self._results(elements_of(pieces), epoch))
+
+    def _results(self, elements: Traced, epoch: Epoch) -> Traced:
+        keep = keeper(set())
         for element, origin in elements:
             try:
                 count = 0
-                for count, output in enumerate(self._outputs(element), 1):
+                for count, output in enumerate(map(keep, self._outputs(element)), 1):
                     if self.size is not None and count > self.size:
                         break
-                    yield self.keeper.keep(output), origin
+                    yield output, origin
                 if self.size not in (None, count):
                     found = "more" if count > (self.size or 0) else count
                     raise ElementError(f"size={self.size}, but the function gave {found}.")

@@ -1,7 +1,7 @@
 """Stages that work on elements as they flow past, and the chunks in which a chain of them runs.
 
-A chunk is a fixed range of the positions before the chain, so its output, and even the pieces in
-which that comes, are a pure function of its number and the epoch.
+A chunk is a fixed range of the positions before the chain, so its output is a pure function of its
+number and the epoch. Where it runs alone, so are the pieces in which that comes.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 
 class Local(Unary):
     def flow(self, pieces: Iterable[Piece], epoch: Epoch) -> Iterator[Piece]:
-        """The output for one chunk. What came before a failure is given before it is raised."""
+        """The output for a chunk or, if `seamless`, several. A failure is raised in its turn."""
         raise NotImplementedError
 
     @property

@@ -11,7 +11,7 @@ from shardstream.blocks.columns import Block, Dense, Objects
 from shardstream.blocks.describing import spec_of_block
 from shardstream.blocks.hashing import content_key
 from shardstream.blocks.joining import join
-from shardstream.blocks.owning import owned, unshared
+from shardstream.blocks.owning import keeper, unshared
 from shardstream.blocks.spec import Spec
 from shardstream.stages.base import Answers, Request, Stage, Trait
 
@@ -53,14 +53,13 @@ class Items(Stage):
         items = self.items
         if isinstance(items, range) and max(abs(items.start), abs(items.stop)) < 1 << 62:
             return Dense(request.positions * items.step + items.start, native=True)
-        values = []
+        values, keep = [], keeper(set())
         for position in request.positions.tolist():
             try:
-                value = items[position]
+                values.append(keep(items[position]))
             except Exception as error:
                 error.add_note(f"In {self.call}, on item {position}.")
                 raise
-            values.append(owned(value))
         return Objects(values)
 
 

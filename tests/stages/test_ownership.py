@@ -80,6 +80,8 @@ def refilling(buffer, view):
         (np.zeros(3, int), lambda buffer, n: buffer),
         (np.zeros(3, int), lambda buffer, n: {"a": (buffer[: 1 + n % 3], n)}),
         (np.zeros(3, int), lambda buffer, n: buffer[n % 3 :]),
+        (np.zeros(3, int), lambda buffer, n: buffer if n % 10 > 1 else np.full(3, n)),
+        (bytearray(3), lambda buffer, n: np.frombuffer(buffer, np.uint8)[1:]),
         ([0, 0], lambda buffer, n: {"a": buffer}),
     ],
 )
@@ -99,3 +101,28 @@ def test_a_function_may_fill_one_buffer(buffer, view, workers):
 def test_one_branch_does_not_see_the_changes_of_another():
     kept = made(rows()).filter(bool).counted()
     assert [same for _, same in epoch(ss.zip((kept.map(spoil), kept)))] == plain(rows())
+
+
+def test_what_a_function_looks_up_is_not_changed():
+    table, numbers = np.zeros((400, 2)), ss.from_arrays(np.arange(400))
+    for ds in (
+        numbers.map(table.__getitem__).map(lambda row: np.add(row, 1, out=row)),
+        numbers.map_batches(lambda ns: table[ns[0] : ns[-1] + 1], size=16),
+    ):
+        for batch in ds.batch(4):
+            batch += 1
+    assert not table.any()
+
+
+def test_a_new_result_is_not_copied():
+    def make(n):
+        image = np.zeros((2, 2)).ravel()
+        return {"image": image, "at": image.ctypes.data}
+
+    assert all(row["image"].ctypes.data == row["at"] for row in ss.from_items(range(9)).map(make))
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:], lambda x: x.reshape(2, -1)])
+def test_two_fields_of_a_batch_never_share_memory(view):
+    ds = ss.from_arrays(np.zeros((300, 8))).map(lambda x: (view(x), view(x))).unbatch().batch(4)
+    assert not any(np.shares_memory(*batch) for batch in ds)

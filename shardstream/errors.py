@@ -5,19 +5,42 @@ from typing import Any
 
 
 class ShardstreamError(Exception):
-    """The base of every error that shardstream raises."""
+    """The base of every error that shardstream raises.
+
+    >>> try:
+    ...     ss.open("absent.txt")
+    ... except ss.ShardstreamError as error:
+    ...     print(type(error).__name__)
+    MissingFileError
+    """
 
 
 class ShardstreamWarning(UserWarning):
-    """Something was left out, cut or is slow, and the caller may not have meant it."""
+    """Something was left out, cut or is slow, and the caller may not have meant it.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=ss.ShardstreamWarning):
+    ...     ss.from_items([[1, 2]]).pad(1)[0]
+    array([1])
+    """
 
 
 class UsageError(ShardstreamError, ValueError):
-    """A call that cannot be honoured as written."""
+    """A call that cannot be honoured as written.
+
+    >>> ss.from_items([1]).batch(0)
+    Traceback (most recent call last):
+    shardstream.errors.UsageError: size must be at least 1, not 0.
+    """
 
 
 class UnknownFieldError(UsageError, KeyError):
-    """A field was named that the elements do not have."""
+    """A field was named that the elements do not have.
+
+    >>> ss.from_arrays({"a": [1]}).select("b")
+    Traceback (most recent call last):
+    shardstream.errors.UnknownFieldError: There is no field 'b'. The fields are 'a'.
+    """
 
     __str__ = Exception.__str__  # KeyError would show the message in quotes.
 
@@ -31,35 +54,77 @@ class UnknownFieldError(UsageError, KeyError):
 
 
 class PositionError(ShardstreamError, IndexError):
-    """A position past the end of a dataset."""
+    """A position past the end of a dataset.
+
+    >>> ss.from_items([1])[5]
+    Traceback (most recent call last):
+    shardstream.errors.PositionError: There is no element 5 among 1.
+    """
 
 
 class UnknownLengthError(ShardstreamError, TypeError):
-    """The number of elements was needed, and cannot be known without running the stages."""
+    """The number of elements was needed, and cannot be known without running the stages.
+
+    >>> len(ss.from_items([1]).filter(bool))
+    Traceback (most recent call last):
+    shardstream.errors.UnknownLengthError: ...filter(bool)...
+    """
 
 
 class ElementError(ShardstreamError, ValueError):
-    """An element does not suit the stage that it was given to."""
+    """An element does not suit the stage that it was given to.
+
+    >>> ss.from_items([[1], [2, 3]]).batch(2)[0]
+    Traceback (most recent call last):
+    shardstream.errors.ElementError: Cannot stack ...
+    """
 
 
 class MissingFileError(ShardstreamError, FileNotFoundError):
-    """A path, URL or pattern that matches no file."""
+    """A path, URL or pattern that matches no file.
+
+    >>> ss.open("absent.txt")
+    Traceback (most recent call last):
+    shardstream.errors.MissingFileError: ...absent.txt...
+    """
 
 
 class MissingExtraError(ShardstreamError, ImportError):
-    """An optional dependency is needed and is not installed."""
+    """An optional dependency is needed and is not installed.
+
+    >>> issubclass(ss.MissingExtraError, ImportError)  # So `except ImportError` catches it.
+    True
+    """
 
 
 class StorageError(ShardstreamError, OSError):
-    """A disk or an object store refused or failed."""
+    """A disk or an object store refused or failed.
+
+    >>> Path("file").touch()
+    >>> ss.from_items([1]).write("file/folder")
+    Traceback (most recent call last):
+    shardstream.errors.StorageError: ...cannot be written...
+    """
 
 
 class BadFileError(ShardstreamError, ValueError):
-    """A file that cannot be read as a whole: cut short, damaged, or not in its format."""
+    """A file that cannot be read as a whole: cut short, damaged, or not in its format.
+
+    >>> _ = Path("cut.txt.gz").write_bytes(b"\\x1f\\x8b\\x08")
+    >>> ss.open("cut.txt.gz")
+    Traceback (most recent call last):
+    shardstream.errors.BadFileError: ...cut.txt.gz: it is cut short...
+    """
 
 
 class BadRecordError(BadFileError):
-    """A record that cannot be read: number `record` (from 0) of `path`, at byte `offset`."""
+    """A record that cannot be read: number `record` (from 0) of `path`, at byte `offset`.
+
+    >>> _ = Path("a.jsonl").write_text("1\\noops\\n")
+    >>> ss.open("a.jsonl")
+    Traceback (most recent call last):
+    shardstream.errors.BadRecordError: ...a.jsonl: record 1, at byte 2: ...
+    """
 
     def __init__(self, path: str, record: int, offset: int, reason: str) -> None:
         super().__init__(f"{path}: record {record}, at byte {offset}: {reason}")
@@ -73,8 +138,22 @@ class BadRecordError(BadFileError):
 
 
 class StaleManifestError(ShardstreamError, RuntimeError):
-    """The files, or the stages, no longer give what was counted."""
+    """The files, or the stages, no longer give what was counted.
+
+    >>> _ = Path("a.txt").write_text("one")
+    >>> ds = ss.open("a.txt")
+    >>> _ = Path("a.txt").write_text("three")
+    >>> ds[0]
+    Traceback (most recent call last):
+    shardstream.errors.StaleManifestError: ...a.txt has changed in size...
+    """
 
 
 class WorkerError(ShardstreamError, RuntimeError):
-    """A worker keeps dying, cannot start, or is stuck."""
+    """A worker keeps dying, cannot start, or is stuck.
+
+    >>> import os
+    >>> list(ss.Loader(ss.from_items([1]).map(os._exit), workers=1))
+    Traceback (most recent call last):
+    shardstream.errors.WorkerError: ...
+    """

@@ -104,12 +104,22 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that is being read, or else the next."""
+        """The epoch that is being read, or else the next.
+
+        >>> loader = ss.Loader(ss.from_items("ab"))
+        >>> list(loader), loader.epoch
+        (['a', 'b'], 1)
+        """
         return self._place.epoch
 
     @property
     def step(self) -> int:
-        """How many steps of that epoch have been handed over."""
+        """How many steps of that epoch have been handed over.
+
+        >>> loader = ss.Loader(ss.from_items("ab"))
+        >>> next(iter(loader)), loader.step
+        ('a', 1)
+        """
         return self._settled().step_at(self._place)
 
     def set_epoch(self, epoch: int) -> None:

@@ -46,13 +46,12 @@ def require(modules):
 
 
 def public(module):
-    """Each public function, class, method and property, by name. Exceptions are left out."""
+    """Each public function, class, method and property, by name."""
     for name in module.__all__:
         value = getattr(module, name)
-        if inspect.isclass(value) and issubclass(value, Exception):
-            continue
         yield name, value
-        for member in vars(value) if inspect.isclass(value) else ():
+        has_members = inspect.isclass(value) and not issubclass(value, Exception)
+        for member in vars(value) if has_members else ():
             if not member.startswith("_"):
                 yield f"{name}.{member}", getattr(value, member)
 
@@ -83,7 +82,8 @@ def test_a_page_runs(page, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Left out 1 bad record")
 def test_the_docstring_examples_run(module, tmp_path, monkeypatch):
-    runner, parser = doctest.DocTestRunner(verbose=False), doctest.DocTestParser()
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    parser = doctest.DocTestParser()
     for number, (name, value) in enumerate([(module.__name__, module), *public(module)]):
         (folder := tmp_path / str(number)).mkdir()
         monkeypatch.chdir(folder)

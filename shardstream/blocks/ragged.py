@@ -32,12 +32,20 @@ class Ragged:
 
     @property
     def lengths(self) -> Indices:
-        """The length of each row."""
+        """The length of each row.
+
+        >>> ss.Ragged([1, 2, 3], [0, 1, 3]).lengths
+        array([1, 2])
+        """
         return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def nbytes(self) -> int:
-        """The memory that the values and the offsets take."""
+        """The memory that the values and the offsets take.
+
+        >>> ss.Ragged(np.uint8([1, 2, 3]), [0, 3]).nbytes
+        19
+        """
         return self.values.nbytes + self.offsets.nbytes
 
     def tolist(self) -> list[Any]:

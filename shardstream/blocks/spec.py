@@ -39,6 +39,11 @@ class Field:
 
     @property
     def numeric(self) -> bool:
+        """Whether its values are numbers or booleans.
+
+        >>> ss.from_arrays([0.5]).spec.numeric
+        True
+        """
         return isinstance(self.dtype, np.dtype) and self.dtype.kind in "biufc"
 
     def __repr__(self) -> str:

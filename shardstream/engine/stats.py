@@ -31,7 +31,11 @@ class Stats:
 
     @property
     def bottleneck(self) -> str:
-        """What holds the job back, and what to change."""
+        """What holds the job back, and what to change.
+
+        >>> ss.Loader(ss.from_items("ab")).stats().bottleneck
+        'starting up, so far. Read more batches to see what else there is.'
+        """
         if self.seconds < self.startup or not self.stages:
             return "starting up, so far. Read more batches to see what else there is."
         if self.waited < 0.05 * self.seconds:

@@ -28,22 +28,42 @@ class Manifest:
 
     @property
     def path(self) -> str:
-        """Where it is stored: an absolute path, or a URL."""
+        """Where it is stored: an absolute path, or a URL.
+
+        >>> _ = Path("a.txt").write_text("one")
+        >>> Path(ss.index(".").path).name
+        'shardstream.manifest'
+        """
         return self._inner.path
 
     @property
     def file_count(self) -> int:
-        """How many files the corpus has."""
+        """How many files the corpus has.
+
+        >>> _ = Path("a.txt").write_text("one")
+        >>> ss.index(".").file_count
+        1
+        """
         return self._inner.file_count
 
     @property
     def bad_records(self) -> int:
-        """How many records `on_bad="skip"` left out."""
+        """How many records `on_bad="skip"` left out.
+
+        >>> _ = Path("a.jsonl").write_text("1\\noops\\n")
+        >>> ss.index("a.jsonl", on_bad="skip").bad_records
+        1
+        """
         return self._inner.bad_records
 
     @property
     def passed_over(self) -> list[str]:
-        """The paths that lay among the files when they were looked for, and are not data."""
+        """The paths that lay among the files when they were looked for, and are not data.
+
+        >>> _ = Path("a.jsonl").write_text("1"), Path("README.md").write_text("Numbers.")
+        >>> [Path(path).name for path in ss.index(".").passed_over]
+        ['README.md']
+        """
         return list(self._passed_over)
 
     def problems(self) -> Iterator[BadRecordError]:

@@ -153,7 +153,8 @@ class WorkerError(ShardstreamError, RuntimeError):
     """A worker keeps dying, cannot start, or is stuck.
 
     >>> import os
-    >>> list(ss.Loader(ss.from_items([1]).map(os._exit), workers=1))
+    >>> with ss.Loader(ss.from_items([1]).map(os._exit), workers=1) as loader:
+    ...     list(loader)
     Traceback (most recent call last):
     shardstream.errors.WorkerError: ...
     """

@@ -54,27 +54,6 @@ static PyObject *py_pad(PyObject *Py_UNUSED(module), PyObject *args) {
     return done ? Py_NewRef(Py_None) : value_error(BAD_SPANS);
 }
 
-static PyObject *py_strings(PyObject *Py_UNUSED(module), PyObject *args) {
-    VIEW data = {0}, offsets = {0};
-    int text;
-    if (!PyArg_ParseTuple(args, "y*O&p", &data, words_in, &offsets, &text)) return NULL;
-    if (!offsets.len) return value_error(BAD_SPANS);
-    const int64_t *bounds = offsets.buf;
-    Py_ssize_t count = word_count(&offsets) - 1;
-    OWNED *list = PyList_New(count);
-    if (!list) return NULL;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        int64_t start = bounds[i], stop = bounds[i + 1];
-        if (start < 0 || start > stop || stop > data.len) return value_error(BAD_SPANS);
-        const char *bytes = (const char *)data.buf + start;
-        PyObject *string = text ? PyUnicode_DecodeUTF8(bytes, stop - start, "surrogatepass")
-                                : PyBytes_FromStringAndSize(bytes, stop - start);
-        if (!string) return NULL;
-        PyList_SetItem(list, i, string);
-    }
-    return Py_NewRef(list);
-}
-
 /* Stores an item of exactly `type`. No Python code runs here, so the lists cannot change. */
 INLINE bool store_item(PyObject *item, PyTypeObject *type, char *values, size_t index) {
     if (Py_TYPE(item) != type) return false;
@@ -137,7 +116,6 @@ PyMethodDef columns_methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"collect", py_collect, METH_VARARGS, NULL},
     {"pad", py_pad, METH_VARARGS, NULL},
-    {"strings", py_strings, METH_VARARGS, NULL},
     {"flatten", py_flatten, METH_VARARGS, NULL},
     {"adjoin", py_adjoin, METH_VARARGS, NULL},
     {0},

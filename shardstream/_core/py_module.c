@@ -2,6 +2,7 @@
 
 #include "crc32c.h"
 #include "survey.h"
+#include "widen.h"
 
 static int words(PyObject *array, Py_buffer *view, int flags) {
     if (!array) { /* A later argument was refused. */
@@ -42,7 +43,7 @@ static PyMethodDef module_methods[] = {
 };
 
 /* Each py_NAME.c defines NAME_methods. */
-#define FAMILIES(each) each(columns) each(csv) each(order) each(owning) each(records)
+#define FAMILIES(each) each(columns) each(csv) each(order) each(owning) each(records) each(strings)
 
 #define DECLARE(family) extern PyMethodDef family##_methods[];
 FAMILIES(DECLARE)
@@ -52,6 +53,7 @@ extern PyObject *memory_type;
 static int fill_module(PyObject *module) {
     choose_kernels(true);
     crc32c_prepare();
+    widen_prepare();
 #define ADD(family) \
     if (PyModule_AddFunctions(module, family##_methods) < 0) return -1;
     FAMILIES(ADD)

@@ -65,20 +65,6 @@ def test_indices_must_be_int64(offsets):
         _core.strings(b"", offsets, True)
 
 
-@given(st.lists(st.text(st.characters())))
-def test_strings(texts):
-    parts = [text.encode("utf-8", "surrogatepass") for text in texts]
-    offsets = np.cumsum([0, *map(len, parts)])
-    assert _core.strings(b"".join(parts), offsets, True) == texts
-    assert _core.strings(b"".join(parts), offsets, False) == parts
-
-
-@pytest.mark.parametrize("offsets", [[], [-1, 0], [2, 1], [0, 4]])
-def test_strings_must_exist(offsets):
-    with pytest.raises(ValueError, match="out of bounds"):
-        _core.strings(b"abc", np.array(offsets, np.int64), False)
-
-
 @pytest.mark.parametrize(
     ("rows", "dtype"),
     [

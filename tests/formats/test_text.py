@@ -38,6 +38,11 @@ def test_utf8_is_checked_as_python_checks_it(before):
     check_text(b"\n".join(lines), 1 << 20)
 
 
+def test_every_first_byte_is_checked_with_every_kind_of_second():
+    cases = product(range(0x80, 0x100), range(0x78, 0xC8, 8), range(3))
+    check_text(b"\n".join(bytes([a, b, *[0x80] * more]) for a, b, more in cases), 1 << 20)
+
+
 @pytest.mark.parametrize(
     ("data", "expected"),
     [

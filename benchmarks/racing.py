@@ -75,6 +75,8 @@ def measure(workload, entrant, seconds, checked=None):
         )
     except MeasurementError as error:
         return {"error": str(error)}
+    if workload.unit == "records" and (wrong := set(result.get("counts", [])) - {corpus.records}):
+        return {"error": f"A pass counted {wrong.pop()} of {corpus.records} records."}
     if checked:
         (count, checksum), wanted = result["summary"], expected(workload, checked)
         if count != wanted[0] or checksum not in (None, wanted[1]):

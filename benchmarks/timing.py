@@ -36,18 +36,16 @@ def steady(pipeline, corpus, seconds):
 
 def whole(pipeline, corpus, seconds):
     """The median rate of whole passes, each from nothing, start-up included."""
-    firsts, times, cpu = [], [], cpu_seconds()
+    firsts, times, counts, cpu = [], [], [], cpu_seconds()
     while sum(times) < seconds:
         start = perf_counter()
         batches = pipeline(corpus, 1)
         count = touch(next(batches))
         firsts.append(perf_counter() - start)
-        count += sum(map(touch, batches))
+        counts.append(count + sum(map(touch, batches)))
         times.append(perf_counter() - start)
-        if count != corpus.records:
-            raise ValueError(f"A pass counted {count} of {corpus.records} records.")
     cores = (cpu_seconds() - cpu) / sum(times)
-    yield {"rate": count / median(times), "first": firsts[0], "cores": cores}
+    yield {"rate": counts[0] / median(times), "first": firsts[0], "cores": cores, "counts": counts}
 
 
 def pipeline_of(entrant, function):

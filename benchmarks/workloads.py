@@ -82,6 +82,21 @@ def documents(suffix):
     return Workload(name, "documents", corpus, ours + peers, first=1, target=1.5, sample=4000)
 
 
+def pretrain(name, *entrants):
+    return Workload(
+        name,
+        "pretrain",
+        DOCUMENTS,
+        [*entrants, entrant("bare", processes=2, threads=1)],
+        first=0.8,
+        target=0.92,
+        sample=4000,
+        summed_whole=False,
+        rival="bare",
+        unit="tokens",
+    )
+
+
 LINES = Corpus("lines", 5_000_000, ".txt")
 TOKENS = Corpus("tokens", 200_000, ".jsonl")
 EXAMPLES = replace(TOKENS, suffix=".tfrecord")
@@ -210,22 +225,13 @@ WORKLOADS = [
     ),
     documents(".jsonl.zst"),
     documents(".json.gz"),
-    Workload(
+    # A few seconds may fall between two windows' decompression, so a whole epoch is timed.
+    pretrain(
         "pretrain",
-        "pretrain",
-        DOCUMENTS,
-        [
-            *with_workers(OURS, 2),
-            entrant("bare", processes=2, threads=1),
-            entrant("bare", processes=1, threads=2),
-            *with_workers("torch", 2),
-            *spare(entrant("plain")),
-        ],
-        first=0.8,
-        target=0.92,
-        sample=4000,
-        summed_whole=False,
-        rival="bare",
-        unit="tokens",
+        *with_workers(OURS, 2, whole=True),
+        entrant("bare", processes=1, threads=2),
+        *with_workers("torch", 2),
+        *spare(entrant("plain")),
     ),
+    pretrain("pretrain-cached", entrant(OURS, workers=2, cached=True)),
 ]

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import deque
 
 import numpy as np
 
@@ -80,6 +81,9 @@ def documents(corpus, epochs, workers):
     return loaded(shuffled_texts(corpus).batch(256), epochs, workers)
 
 
-def pretrain(corpus, epochs, workers):
-    rows = shuffled_texts(corpus).map_batches(functions.tokenize).pack(1024)
+def pretrain(corpus, epochs, workers, cached=False):
+    texts = shuffled_texts(corpus)
+    if cached:  # As in a second epoch, the shards are already decompressed.
+        deque(loaded(texts.batch(256), 1, workers), 0)
+    rows = texts.map_batches(functions.tokenize).pack(1024)
     return loaded(rows.batch(8), epochs, workers)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("leak_check")
 
 PRELUDE = f"""
 import os, re, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
 sys.path.append({str(Path(__file__).parents[2])!r})
 from shardstream.workers.pool import Pool
 from tests.support.tasks import call, counting, counts

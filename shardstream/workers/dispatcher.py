@@ -24,7 +24,9 @@ from shardstream.workers.reports import LOGGER, Notice
 
 _OFFERS_PER_WORKER = 4
 _CRASHES = 3
-_KILLS = 10  # A kill comes from outside, so it says less about the task than a crash does.
+# A kill comes from outside, so it says less about the task than a crash does. It counts only while
+# the trainer waits for that task: until then, the job is still going forward.
+_KILLS = 10
 _START_SECONDS = 60
 _EXIT_SECONDS = 1.0
 
@@ -59,6 +61,7 @@ class Dispatcher:
         self._job = nameless_file()
         self._backlog = Backlog(_OFFERS_PER_WORKER * count)
         self._running: dict[int | None, Task] = {}
+        self._awaited: Task | None = None
         self._poll = select.poll()
         self._torn = False
         self._false_start_seconds = 0.0
@@ -78,6 +81,7 @@ class Dispatcher:
         """
         with self.lock:
             try:
+                self._awaited = wanted
                 if not self.failure:
                     self._exchange(new, wanted, taken)
             except WorkerError as error:
@@ -248,7 +252,7 @@ class Dispatcher:
             if not killed or self._false_start_seconds > _START_SECONDS:
                 raise WorkerError(f"A worker cannot start: it ended with {cause}.\n{words}".strip())
         task = self._running.get(worker.turn)
-        if task:
+        if task and (not killed or task is self._awaited):
             task.deaths += 1
         if task and task.deaths >= (_KILLS if killed else _CRASHES):
             deaths = f"{task.deaths} workers in turn died on "

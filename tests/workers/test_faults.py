@@ -74,6 +74,24 @@ def test_a_hundred_random_kills():
             assert counts(arrays) == list(range(count))
 
 
+def test_kills_are_not_held_against_a_task_that_nobody_waits_for(tmp_path):
+    def slow(_):
+        (tmp_path / str(os.getpid())).touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        yield "done"
+
+    with Pool(call, 1) as pool:
+        ticket = pool.submit(slow)
+        for _ in range(12):
+            wait_until(lambda: pool.submit(counting(0)) and (tmp_path / str(*pool.pids)).exists())
+            os.kill(*pool.pids, signal.SIGKILL)
+            os.unlink(tmp_path / str(*pool.pids))
+        (tmp_path / "go").touch()
+        assert list(ticket) == ["done"]
+        assert pool.restarts == 12
+
+
 @pytest.mark.parametrize(
     ("die", "cause"),
     [

@@ -16,6 +16,7 @@ from shardstream.blocks.columns import (
     Struct,
     offsets_of,
 )
+from shardstream.blocks.mixed import Mixed
 from shardstream.blocks.ragged import Ragged
 from shardstream.blocks.spec import Path, label
 from shardstream.blocks.structure import flattened, map_leaves
@@ -36,15 +37,17 @@ class Batcher(NamedTuple):
 
     ragged: bool = False
     allocate: Allocate = np.empty
+    even: frozenset[Path] = frozenset()
+    """The fields that are known to be of one shape, though they come as Python values."""
 
-    def batches(self, block: Block, offsets: Indices) -> Block:
+    def batches(self, block: Block, offsets: Indices, path: Path = ()) -> Block:
         """Element k is the batch of `block[offsets[k]:offsets[k + 1]]`."""
         return map_leaves(
-            lambda path, leaf: self._leaf(leaf, offsets, path), block, len(offsets) - 1
+            lambda path, leaf: self._leaf(leaf, offsets, path), block, len(offsets) - 1, path
         )
 
-    def batch(self, block: Block) -> Any:
-        return self.batches(block, np.array([0, len(block)])).elements()[0]
+    def batch(self, block: Block, path: Path = ()) -> Any:
+        return self.batches(block, np.array([0, len(block)]), path).elements()[0]
 
     def _leaf(self, leaf: Block, offsets: Indices, path: Path) -> Block:
         spans = pairwise(offsets.tolist())
@@ -52,16 +55,24 @@ class Batcher(NamedTuple):
             return Lists(Dense(leaf.array, native=leaf.array.dtype.kind in "SU"), offsets)
         if isinstance(leaf, Lists) and isinstance(leaf.items, Dense):
             return Objects([self._rows(leaf.slice(*span), path) for span in spans])
+        if isinstance(leaf, Mixed):
+            return Objects([self._mixed(leaf.slice(*span), path) for span in spans])
         if isinstance(leaf, Objects) and not leaf.opaque:
             return Objects([self._values(leaf.values[start:stop], path) for start, stop in spans])
         return Lists(leaf, offsets)
+
+    def _mixed(self, block: Block, path: Path) -> Any:
+        if not isinstance(block, Mixed):
+            return self.batch(block, path)
+        even = frozenset(field for field, _ in _shapes(block, path))
+        return self._replace(even=even)._values(block.values, path)
 
     def _rows(self, rows: Lists, path: Path) -> Any:
         assert isinstance(rows.items, Dense)
         values, lengths = rows.items.array, rows.lengths
         if values.dtype.kind in "SU":
             return Lists(Dense(values, native=True), rows.offsets).elements()
-        if self.ragged:
+        if self.ragged and path not in self.even:
             return Ragged(values, rows.offsets)
         if lengths.min() != lengths.max():
             raise _uneven(path, f"lengths from {lengths.min()} to {lengths.max()}")
@@ -91,7 +102,7 @@ class Batcher(NamedTuple):
         # An empty list has no dtype or inner shape of its own, so it has no say.
         telling = [array for array in arrays if array.shape != (0,)] or arrays
         shapes = {array.shape for array in arrays}
-        if self.ragged and () not in shapes:
+        if self.ragged and path not in self.even and () not in shapes:
             if len({array.shape[1:] for array in telling}) > 1:
                 return arrays
             lengths = np.array([len(array) for array in arrays])
@@ -102,6 +113,15 @@ class Batcher(NamedTuple):
         for row, array in enumerate(arrays):
             out[row] = array
         return out
+
+
+def _shapes(block: Block, path: Path) -> set[tuple[Path, tuple[int, ...]]]:
+    """The fields that are columns of one shape, each with that shape."""
+    if isinstance(block, Mixed):
+        return set.intersection(*(_shapes(column, path) for column in block.columns))
+    if isinstance(block, Struct):
+        return set().union(*(_shapes(column, (*path, key)) for key, column in block.fields.items()))
+    return {(path, block.array.shape[1:])} if isinstance(block, Dense) else set()
 
 
 def _plain(value: Any) -> Any:

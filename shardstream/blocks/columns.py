@@ -173,10 +173,10 @@ class Objects(Block):
     def elements(self) -> list[Any]:
         return self.values
 
-    def take(self, indices: Indices) -> "Objects":
+    def take(self, indices: Indices) -> Block:
         return Objects(list(map(self.values.__getitem__, indices.tolist())), self.opaque)
 
-    def slice(self, start: int, stop: int) -> "Objects":
+    def slice(self, start: int, stop: int) -> Block:
         return Objects(self.values[start:stop], self.opaque)
 
     @property

@@ -17,17 +17,20 @@ from shardstream.blocks.columns import (
     Struct,
     offsets_of,
 )
+from shardstream.blocks.mixed import Mixed
 
 
 def join(blocks: Sequence[Block]) -> Block:
-    """The blocks' elements in turn. Columns of unlike types become Python values."""
+    """The blocks' elements in turn. Columns of unlike types become `Mixed`."""
     parts: list[Any] = [block for block in blocks if len(block)] or list(blocks[:1])
     if len(parts) <= 1:
         return parts[0] if parts else Objects([])
     first = parts[0]
-    if len({_form(part) for part in parts}) > 1 or isinstance(first, Objects):
-        values = list(chain.from_iterable(part.elements() for part in parts))
-        return Objects(values, all(isinstance(part, Objects) and part.opaque for part in parts))
+    if len({_form(part) for part in parts}) > 1 or isinstance(first, Mixed):
+        return _mixed(parts)
+    if isinstance(first, Objects):
+        values = list(chain.from_iterable(part.values for part in parts))
+        return Objects(values, all(part.opaque for part in parts))
     if isinstance(first, Dense):
         return Dense(np.concatenate([part.array for part in parts]), first.native)
     if isinstance(first, Strings):
@@ -50,6 +53,20 @@ def scatter(blocks: Sequence[Block], places: Sequence[Indices]) -> Block:
     inverse = np.empty_like(order)
     inverse[order] = np.arange(len(order))
     return joined.take(inverse)
+
+
+def _mixed(parts: Sequence[Block]) -> Mixed:
+    """It has one column for each form."""
+    alike: dict[Hashable, list[tuple[Block, Indices]]] = {}
+    for part, start in zip(parts, offsets_of([*map(len, parts)]), strict=False):
+        mixed = part if isinstance(part, Mixed) else Mixed([part], np.arange(len(part)))
+        places = start + mixed.order.argsort()
+        for column in mixed.columns:
+            alike.setdefault(_form(column), []).append((column, places[: len(column)]))
+            places = places[len(column) :]
+    columns = [join([column for column, _ in group]) for group in alike.values()]
+    places = np.concatenate([at for group in alike.values() for _, at in group])
+    return Mixed(columns, places.argsort())
 
 
 def _form(block: Block) -> Hashable:

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardstream import _core
 from shardstream.blocks.columns import Block, Lists, Nullable, Objects, Struct
+from shardstream.blocks.mixed import Mixed
 from shardstream.blocks.ragged import Ragged
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
@@ -36,6 +37,8 @@ def owned(value: Any) -> Any:
 def unshared(block: Block) -> Block:
     """Completes the copy that `take` began, which leaves Python values shared."""
     match block:
+        case Mixed():
+            return Mixed(list(map(unshared, block.columns)), block.order)
         case Objects(values, opaque):
             return Objects(owned(values), opaque)
         case Lists(items, offsets):

@@ -51,8 +51,10 @@ class Merging(Several):
         return destination
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        block = super().finish(request, answers)
-        # Unlike columns join as Python values, which batch differently. So they always do.
+        return self.levelled(super().finish(request, answers))
+
+    def levelled(self, block: Block) -> Block:
+        """Unlike columns batch as Python values where they meet. So they do everywhere."""
         return Objects(block.elements()) if self._unlike else block
 
     @cached_property

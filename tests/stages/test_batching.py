@@ -136,3 +136,53 @@ def test_signed_and_unsigned_integers_are_not_rounded():
 def test_a_mistaken_argument_is_named(call, message):
     with pytest.raises(ss.ShardstreamError, match=message):
         call(ss.from_items([{"a": {"b": [1]}, "c": [2]}]))
+
+
+def forms(batch):
+    return {key: (type(value), getattr(value, "dtype", None)) for key, value in batch.items()}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda ds: ds,
+        lambda ds: ds.shuffle(),
+        lambda ds: ds.filter(lambda element: element["x"][0] != 5).counted(workers=0).shuffle(),
+        lambda ds: ss.concat([ds, ds.select("x")]),
+    ],
+)
+def test_a_batch_is_the_same_whatever_shares_its_task(between, workers):
+    def unalike(n):
+        element = {"x": [n + 0.5 if n % 11 == 0 else n] * (1 + n % 3), "tags": [str(n)]}
+        return element | ({"extra": n} if n % 7 == 0 else {})
+
+    ds = between(ss.from_items(range(300)).map(unalike).pad({"x": 3}))
+    batches = ds.batch(3, ragged=True)
+    with ss.Loader(batches, workers=workers) as loader:
+        together = list(loader)
+    alone = [batches[n] for n in range(len(batches))]
+    assert plain(together) == plain(alone)
+    assert list(map(forms, together)) == list(map(forms, alone))
+    assert {type(batch["x"]) for batch in together} == {np.ndarray}
+    assert [row for batch in together for row in plain(batch["x"])] == [plain(e["x"]) for e in ds]
+
+
+def test_rows_are_stacked_only_in_the_batches_where_they_have_one_width():
+    ds = ss.from_items([2, 2, 3, 3, 3]).map(lambda width: np.ones((3, width))).unbatch(3)
+    assert [type(batch) for batch in ds.batch(4, ragged=True)] == [
+        np.ndarray,
+        ss.Ragged,
+        np.ndarray,
+        np.ndarray,
+    ]
+
+
+@pytest.mark.parametrize(
+    "merge", [ss.concat, lambda parts: ss.mix(parts, [30, 1], length=80)], ids=["concat", "mix"]
+)
+@pytest.mark.parametrize("known", [True, False])
+def test_unlike_sources_give_one_type_of_batch(merge, known):
+    parts = [ss.from_arrays(np.ones((40, width))) for width in (2, 3)]
+    parts = parts if known else [part.filter(len) for part in parts]
+    assert {type(batch) for batch in merge(parts).batch(4, ragged=True)} == {ss.Ragged}

@@ -18,6 +18,7 @@ _DELIMITERS = "\t;,|"  # Of two that fit equally, the first is less likely to st
 _SAMPLE_ROWS = 60
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SEP_LINE = re.compile(rb'"?sep=([\t -~])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+_ADDRESS_OR_SUFFIX = re.compile(r"://|(?<=\w)@(?=\w)|\.[A-Za-z]\w{1,4}$")
 _is_number = re.compile(r"-?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?").fullmatch
 
 
@@ -152,7 +153,7 @@ def _layout(head: bytes, delimiter: str, quoted: bool, rows: list[_Row], titled:
             f"the lines above {line[:60]!r} were taken for a title and left out. Give skip_lines= "
             "to say how many lines come before the header."
         )
-    elif _looks_like_numbers(cells) or _looks_like_sentences(cells):
+    elif _looks_like_numbers(cells) or _looks_like_sentences(cells) or _is_like(header, body):
         doubt = (
             f"the header {line[:60]!r} looks like a record. If the file has no header, name its "
             "columns with names=."
@@ -192,6 +193,26 @@ def _looks_like_sentences(cells: list[str]) -> bool:
     """As in a file of translations. Questions do serve as names, and so does "No."."""
     ended = [cell for cell in cells if cell.endswith((".", "!", "。"))]
     return 2 * len(ended) > len(cells) and any(" " in cell for cell in ended)
+
+
+def _is_like(header: _Row, body: list[_Row]) -> bool:
+    """Whether a name keeps coming in its column, as a label does, or has that column's pattern."""
+    rows = [row.cells for row in body if [c.lstrip("\ufeff") for c in row.cells] != header.cells]
+    for name, *column in zip(header.cells, *rows, strict=False):
+        if not name or _is_number(name):
+            continue
+        pattern, patterns = _pattern(name), {_pattern(cell) for cell in column if cell}
+        if column.count(name) > 1 or (pattern and patterns == {pattern}):
+            return True
+    return False
+
+
+def _pattern(cell: str) -> str | None:
+    """What addresses, files of one type, dates or codes have in common. Words have none."""
+    if mark := _ADDRESS_OR_SUFFIX.search(cell):
+        return mark[0]
+    masked, runs = re.subn(r"\d+", "0", cell)
+    return masked if runs else None
 
 
 def _distinct(cells: list[str]) -> list[str]:

@@ -135,6 +135,39 @@ def test_sentences_in_place_of_a_header_warn(read):
     assert [row["en"] for row in read(text, names=["en", "de"])] == ["Good day.", "Bye."]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "great film,positive\ndull,negative\nfine,positive\ngood,positive\n",
+        "2024-01-05,rain\n2024-01-06,sun\n",
+        "5/1/2024;rain\n12/10/2024;sun\n",
+        "u17\tAnn\nu204\tBob\n",
+        "cats/tom.jpg,cat\ndogs/rex.jpg,dog\n",
+        "Ann,ann@example.org\nBob,bob@example.com\n",
+        "https://example.org/a,cat\nhttp://example.org/b.png,dog\n",
+    ],
+)
+def test_a_header_like_its_column_warns(read, text):
+    with pytest.warns(ShardstreamWarning, match="looks like a record.*names="):
+        read(text)
+    assert len(read(text, names=["a", "b"])) == text.count("\n")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file.name,user.email\ntom.jpg,ann@example.org\n",
+        "town,2024-01,2024-02\nRome,5,7\n",
+        ",cat,dog\ncat,9,1\ndog,2,8\n",
+        "sentence1,sentence2\nroom 1,room 2\n",
+        "Sepal.Length,P@1\n5.1,0.5\n",
+    ],
+)
+def test_names_with_digits_and_marks_are_names(read, text):
+    assert len(read(text)) == text.count("\n") - 1
+
+
 @pytest.mark.parametrize("names", [["No.", "Qty."], ["Your age?", "Your town?"]])
 def test_abbreviations_and_questions_are_names(read, names):
     assert read(",".join(names) + "\n1,2\n") == [dict(zip(names, [1, 2], strict=True))]

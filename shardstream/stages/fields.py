@@ -132,6 +132,7 @@ class Pad(Columnar):
                 if isinstance(leaf, Nullable) and is_numeric(sequences(leaf.values)):
                     raise not_a_sequence(path, leaf, "sequence of numbers")
             raise ElementError("pad found no sequence of numbers. Text must be tokenised first.")
+        self._watch(block, chosen)
         targets = {path: (rows, setting(self.to, path)) for path, rows in chosen.items()}
         for path, (rows, length) in targets.items():
             if self.truncate or (longest := rows.lengths.max()) <= length:
@@ -146,3 +147,16 @@ class Pad(Columnar):
                 "truncate='right', or choose 'left' or False."
             )
         return self.padding.pad(block, targets, self.truncate == "left", allocate)
+
+    def _watch(self, block: Block, chosen: Collection[Path]) -> None:
+        """An empty list counts as numbers, which only another element can show to be wrong."""
+        for path, _ in leaves(block):
+            if self._padded.setdefault(path, path in chosen) != (path in chosen):
+                self.warn_once(
+                    f"{self.call} pads {label(path)} only in the elements where it is empty or "
+                    f"holds numbers. To leave it alone, name the others: pad({{name: {self.to}}})."
+                )
+
+    @cached_property
+    def _padded(self) -> dict[Path, bool]:
+        return {}

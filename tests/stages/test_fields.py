@@ -102,3 +102,11 @@ def test_select_reaches_the_decoder_and_keeps_the_order(corpus):
     assert list(selected) == [{"text": element["text"]} for element in shuffled]
     readers = [stage.reader for stage in walk(selected._stage) if isinstance(stage, Corpus)]
     assert [list(reader.spec) for reader in readers] == [["text"], ["text"]]
+
+
+@pytest.mark.parametrize("tags", [[[], ["a"]], [["a"], []]])
+def test_padding_an_empty_list_among_words_warns(tags):
+    ds = ss.from_items([{"ids": [1], "tags": words} for words in tags])
+    with pytest.warns(ss.ShardstreamWarning, match=r"pads field 'tags' only.*pad\({name: 2}\)"):
+        list(ds.pad(2))
+    assert [element["tags"] for element in ds.pad({"ids": 2})] == tags

@@ -73,11 +73,11 @@ class Plan:
             raise Misfit(misfit.index, problem + _remedy(found, wanted, path)) from None
 
 
-def plan(found: Spec, fields: Any, defaults: Mapping[str, Any]) -> Plan:
+def plan(found: Spec, fields: Any, defaults: Mapping[str, Any], origin: bool = False) -> Plan:
     if not isinstance(defaults, Mapping):
         raise UsageError(f"defaults= takes a dict of values by field, not {defaults!r}.")
     planner = _Planner(defaults)
-    spec = planner.resolve(found, _less_origin(found, fields), ())
+    spec = planner.resolve(found, _less_origin(found, fields, origin), ())
     for name in planner.unused:
         if name not in _names(found):  # One for a field that was not asked for does no harm.
             raise UnknownFieldError.among(name, _names(found))
@@ -158,13 +158,17 @@ class _Planner:
         return field
 
 
-def _less_origin(found: Spec, asked: Any) -> Any:
-    """Another dataset's spec, less what `origin=True` added to it and these files do not hold."""
-    if not isinstance(asked, dict) or any(asked.get(name) != ORIGIN[name] for name in ORIGIN):
+def _less_origin(found: Spec, asked: Any, origin: bool) -> Any:
+    """What is asked for, less what `origin=True` adds, or added to another dataset's spec."""
+    if origin and isinstance(asked, list | tuple) and not _is_spec(asked):
+        asked = dict.fromkeys(asked)
+    if not isinstance(asked, dict):
+        return asked
+    if not origin and any(asked.get(name) != ORIGIN[name] for name in ORIGIN):
         return asked
     held = found if isinstance(found, dict) else {}
     rest = {name: child for name, child in asked.items() if name in held or name not in ORIGIN}
-    return rest["value"] if list(rest) == ["value"] and not held else rest
+    return rest.get("value") if rest.keys() <= {"value"} and not held else rest
 
 
 def _remedy(found: Spec, wanted: Spec, path: Path) -> str:

@@ -45,7 +45,12 @@ class Reader:
         origin: bool = False,
     ) -> None:
         self.manifest = manifest
-        self._plan: Plan = plan(manifest.spec, fields, defaults or {})
+        try:
+            self._plan: Plan = plan(manifest.spec, fields, defaults or {}, origin)
+        except UsageError:
+            if manifest.records:
+                raise
+            self._plan = plan(manifest.spec, None, {})  # No record is at odds with what was asked.
         self._origin = origin
         self._since = time.time_ns()
         self.spec = self._plan.spec

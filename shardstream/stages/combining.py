@@ -40,8 +40,10 @@ class Merging(Several):
 
     @cached_property
     def spec(self) -> Spec | None:
-        first = self.parts[0].spec
-        return first if all(part.spec == first for part in self.parts) else None
+        first, *others = [part.spec for part in self.parts if part.length != 0] or [
+            self.parts[0].spec
+        ]
+        return first if all(spec == first for spec in others) else None
 
     @cached_property
     def weight(self) -> float | None:

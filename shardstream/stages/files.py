@@ -49,7 +49,8 @@ class Corpus(Indexed):
 
     @cached_property
     def spec(self) -> Spec | None:
-        return self.reader.spec
+        """Files with no records may tell nothing of their fields."""
+        return self.reader.spec if self.length or self.manifest.spec else None
 
     @cached_property
     def layout(self) -> Layout | None:

@@ -203,3 +203,27 @@ def test_a_float_dtype_neither_rounds_an_integer_nor_overflows(number, dtype):
     for block in (Objects([number]), Dense(np.array([number]))):
         with pytest.raises(Misfit):
             fit(block, Field(np.dtype(dtype)))
+
+
+@pytest.mark.parametrize("text", ["", "\n"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fields": ["id"]}, {"fields": {"id": "int8"}, "origin": True}, {"defaults": {"id": 0}}],
+)
+def test_an_empty_file_lacks_no_field(tmp_path, name, text, options):
+    (tmp_path / name).write_text(text)
+    empty = ss.open(tmp_path / name, **options)
+    assert list(empty.select("id").batch(2)) == []
+    full = ss.from_arrays({"id": np.eye(2)})
+    assert ss.concat([empty, full]).batch(2, ragged=True)[0]["id"].shape == (2, 2)
+
+
+def test_the_origin_may_be_listed_among_the_fields(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    expected = {"id": 2, "__file__": str(path), "__record__": 1}
+    assert ss.open(path, fields=["id", "__file__"], origin=True)[1] == expected
+    with pytest.raises(UnknownFieldError, match="__file__"):
+        ss.open(path, fields=["id", "__file__"])
+    (text := tmp_path / "a.txt").write_text("one\n")
+    assert ss.open(text, fields=["__record__"], origin=True)[0]["value"] == "one"

@@ -4,12 +4,20 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardstream.errors import BadFileError
 from shardstream.storage.stored import Stored
 
+T = TypeVar("T")
+
+STEP = 256 << 10
+"""Small enough to be copied on while it is still in the processor's cache."""
 COMPRESSIONS = (None, "gzip", "zlib", "zstd")
 """A manifest stores the place in this list."""
 MAX_WINDOW_BYTES = 1 << 31
@@ -55,7 +63,19 @@ def by_signature(head: bytes) -> str | None:
     return "zlib" if deflated else None
 
 
-class Decompressor(ABC):
+class Decoder(ABC):
+    @abstractmethod
+    def read(self, size: int) -> bytes:
+        """Between 1 and `size` bytes, or none at the end."""
+
+    def read_into(self, out: NDArray[np.uint8]) -> int:
+        """NumPy copies without the GIL, for which the threads that decode would else queue."""
+        data = self.read(min(len(out), STEP))
+        out[: len(data)] = np.frombuffer(data, np.uint8)
+        return len(data)
+
+
+class Decompressor(Decoder):
     def __init__(self, stored: Stored, entry: EntryPoint) -> None:
         self.position, self._plain = entry
         """How far the stored bytes have been taken in."""
@@ -64,7 +84,6 @@ class Decompressor(ABC):
         self._stored = stored
 
     def read(self, size: int) -> bytes:
-        """Between 1 and `size` bytes, or none at the end."""
         while not (data := self._continue(size)):
             if not self._begin():
                 break
@@ -213,9 +232,19 @@ class Unzstd(Decompressor):
         self.position += len(data)
         return bytes(data)  # The reader keeps it, and a view would keep all that was read ahead.
 
+    def read_into(self, out: NDArray[np.uint8]) -> int:
+        while not (count := self._decode(lambda frame: int(frame.readinto(out))) or 0):
+            if not self._begin():
+                break
+        self._plain += count
+        return count
+
     def _continue(self, size: int) -> bytes:
+        return self._decode(lambda frame: frame.read(size)) or b""
+
+    def _decode(self, read: Callable[[Any], T]) -> T | None:
         try:
-            plain: bytes = self._frame.read(size) if self._frame else b""
+            plain = read(self._frame) if self._frame else None
         except self._zstd.ZstdError as error:
             if "Allocation" not in str(error):
                 raise self._damaged(error) from None

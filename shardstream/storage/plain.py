@@ -4,7 +4,7 @@ They can only be made going forward from an entry point. Going back is correct, 
 """
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from shardstream.errors import BadFileError
 from shardstream.storage.compression import (
     MAX_WINDOW_BYTES,
+    STEP,
+    Decoder,
     Decompressor,
     EntryPoint,
     Inflater,
@@ -20,7 +22,6 @@ from shardstream.storage.compression import (
 from shardstream.storage.counters import counters
 from shardstream.storage.stored import Stored
 
-_STEP = 256 << 10  # Small enough to be copied on while it is still in the processor's cache.
 _BEGINNING = EntryPoint()
 
 
@@ -45,6 +46,31 @@ class _Verbatim(Decompressor):
         return bytes(data)
 
 
+class _Transcoder(Decoder):
+    """Gives UTF-8."""
+
+    def __init__(self, source: Decoder, encoding: str) -> None:
+        self._source = source
+        self._encoding = encoding
+        self._codec = codecs.getincrementaldecoder(encoding)()
+        self._left = b""
+
+    def read(self, size: int) -> bytes:
+        while not self._left:
+            data = self._source.read(max(size, 4096))
+            try:
+                self._left = self._codec.decode(data, final=not data).encode()
+            except UnicodeError as error:
+                raise BadFileError(
+                    f"it is not {self._encoding} text ({getattr(error, 'reason', error)}). Give "
+                    "the encoding that it was saved in as encoding=."
+                ) from None
+            if not data:
+                break
+        plain, self._left = self._left[:size], self._left[size:]
+        return plain
+
+
 class Forward:
     def __init__(self, stored: Stored, layers: Layers, entry: EntryPoint = _BEGINNING) -> None:
         self.stored = stored
@@ -61,9 +87,9 @@ class Forward:
             self._decompressor = Inflater(self.stored, self._entry, compression)
         else:
             self._decompressor = _Verbatim(self.stored, self._entry)
-        self._next: Callable[[int], bytes] = self._decompressor.read
+        self._decoder: Decoder = self._decompressor
         if encoding != "utf-8":
-            self._next = _transcoder(self._next, encoding)
+            self._decoder = _Transcoder(self._decoder, encoding)
         self.start = self._entry.plain
         """The first byte that can be had without beginning again."""
         self._held = memoryview(b"")
@@ -78,25 +104,22 @@ class Forward:
                 return self._held
         self._held, self.start = self._held[start - self.start :], start
         size = stop - start
-        if size and not self._held:  # One step may give it all, and then nothing is copied.
+        if 0 < size <= STEP and not self._held:  # One step may give it all, with no copy.
             self._held = memoryview(self._more(size))
-        if 0 < (filled := len(self._held)) < size:
-            buffer = np.empty(size, np.uint8).data
+        if (filled := len(self._held)) < size:
+            buffer = np.empty(size, np.uint8)
             buffer[:filled] = self._held
-            while filled < size and (data := self._more(size - filled)):
-                if filled + len(data) > size:  # Text has grown on its way to UTF-8.
-                    buffer = memoryview(b"".join((buffer[:filled], data)))
-                else:
-                    buffer[filled : filled + len(data)] = data
-                filled += len(data)
-            self._held = buffer[:filled]
+            while filled < size and (count := self._decoder.read_into(buffer[filled:])):
+                counters.decoded += count
+                filled += count
+            self._held = buffer[:filled].data
         return self._held[:size]
 
     def pieces(self, start: int, stop: int, again: int) -> Iterator[memoryview]:
         """`read`, a step at a time. The bytes from `again` on can be read once more."""
         last = min(max(again, start), stop)
-        for first in range(start, last, _STEP):
-            yield self.read(first, min(first + _STEP, last))
+        for first in range(start, last, STEP):
+            yield self.read(first, min(first + STEP, last))
         yield self.read(last, stop)
 
     def forget(self, position: int) -> None:
@@ -125,26 +148,6 @@ class Forward:
         return later[0].stored if later else self._decompressor.position
 
     def _more(self, size: int) -> bytes:
-        data = self._next(min(size, _STEP))
+        data = self._decoder.read(min(size, STEP))
         counters.decoded += len(data)
         return data
-
-
-def _transcoder(source: Callable[[int], bytes], encoding: str) -> Callable[[int], bytes]:
-    """Reads as `source` does, but gives UTF-8, and so perhaps more than was asked for."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-
-    def read(size: int) -> bytes:
-        while True:
-            data = source(max(size, 4096))
-            try:
-                plain = decoder.decode(data, final=not data).encode()
-            except UnicodeError as error:
-                raise BadFileError(
-                    f"it is not {encoding} text ({getattr(error, 'reason', error)}). Give the "
-                    "encoding that it was saved in as encoding=."
-                ) from None
-            if plain or not data:
-                return plain
-
-    return read

@@ -49,8 +49,7 @@ INLINE bool add_numbers(Column *column, const Tape *tape, const Token *run) {
     return true;
 }
 
-INLINE void add_padding(Column *column, uint64_t fill, size_t count) {
-    size_t size = count * width_of(column->kind);
+INLINE void add_padding(Column *column, uint64_t fill, size_t size) {
     uint8_t *out = buffer_extend(&column->values, size);
     if (fill == (uint8_t)fill * 0x0101010101010101u) {
         memset(out, (uint8_t)fill, size);
@@ -62,7 +61,8 @@ INLINE void add_padding(Column *column, uint64_t fill, size_t count) {
 }
 
 static bool add_padded(Column *column, Room room, const Tape *tape, Token *list) {
-    size_t wanted = MIN(list->length, room.length), spare = room.length - wanted;
+    size_t wanted = MIN(list->length, room.length);
+    size_t spare = (room.length - wanted) * width_of(column->kind);
     size_t unwanted = room.cut_left ? list->length - wanted : 0;
     if (room.pad_left) add_padding(column, room.fill, spare);
     EACH_ITEM(item, list) {
@@ -77,6 +77,15 @@ static bool add_padded(Column *column, Room room, const Tape *tape, Token *list)
     }
     if (!room.pad_left) add_padding(column, room.fill, spare);
     return true;
+}
+
+static void add_padded_bytes(Column *column, const uint8_t *bytes, size_t size) {
+    Room room = column->room;
+    size_t wanted = MIN(size, room.length), spare = room.length - wanted;
+    if (room.pad_left) add_padding(column, room.fill, spare);
+    buffer_append(&column->values, bytes + (room.cut_left ? size - wanted : 0), wanted);
+    if (!room.pad_left) add_padding(column, room.fill, spare);
+    *PUSH(&column->offsets, int64_t) = column->items += size;
 }
 
 static bool add_list(Columns *columns, Column *column, const Tape *tape, Token *list);
@@ -105,7 +114,10 @@ INLINE bool add_value(Columns *columns, Column *column, const Tape *tape, Token 
     if (token->kind != column->kind) return false;
     if (token->kind == KIND_LIST) return add_list(columns, column, tape, token);
     if (token->kind == KIND_MAP) return add_map(columns, column, tape, token);
-    add_string(columns, column, token_data(tape, token), token->length);
+    if (column->room.length)
+        add_padded_bytes(column, token_data(tape, token), token->length);
+    else
+        add_string(columns, column, token_data(tape, token), token->length);
     return true;
 }
 

@@ -5,7 +5,8 @@
 
 enum { ANY_LENGTH = -1 };
 
-/* How a list of numbers is brought to one length as it is added. Its offsets count them all. */
+/* How a list of numbers, or the bytes of an array, are brought to one length as they are added.
+ * The offsets still count them all. */
 typedef struct {
     size_t length; /* 0 leaves the lists as they are. */
     uint64_t fill; /* The padding's bytes, repeated. */

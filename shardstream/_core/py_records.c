@@ -150,9 +150,9 @@ static bool take_room(Column *column, PyObject *room) {
                      &cut_left))
         return false;
     column->room.pad_left = pad_left, column->room.cut_left = cut_left;
-    bool paddable = column->kind == KIND_LIST && column->length == ANY_LENGTH &&
-                    !column->nullable && width_of(column[column->extent - 1].kind) &&
-                    column->extent == 2;
+    bool numbers = column->kind == KIND_LIST && column->length == ANY_LENGTH &&
+                   width_of(column[column->extent - 1].kind) && column->extent == 2;
+    bool paddable = (numbers || column->kind == KIND_BYTES) && !column->nullable;
     return (paddable && column->room.length <= ALL_NUMBERS) || value_error("a bad plan");
 }
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.blocks.columns import Block, Dense, Lists, Strings, Struct
-from shardstream.blocks.destination import ANYWHERE, Destination
-from shardstream.blocks.spec import Field, Spec
+from shardstream.blocks.columns import Block, Dense, Indices, Lists, Strings, Struct
+from shardstream.blocks.destination import ANYWHERE, Destination, Prepadded
+from shardstream.blocks.spec import Field, Spec, fields_of
 from shardstream.errors import BadFileError, UsageError
 from shardstream.formats import trees
 from shardstream.formats.base import Context, Records, Scan, Survey
@@ -54,6 +54,7 @@ class MessagePack(trees.TreeFormat):
         return _spec(seen, "NULL" in seen.kinds) if seen.count else {}
 
     def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
+        destination = _for_maps(destination, spec)
         try:
             block = decode_trees(
                 "msgpack", records, _as_maps(spec), destination, native=True, load=_load
@@ -97,6 +98,15 @@ def _as_maps(spec: Spec) -> Spec:
     return {_layout(spec): Field(bytes)} if isinstance(spec, _Array) else spec
 
 
+def _for_maps(destination: Destination, spec: Spec) -> Destination:
+    """An array's room goes to its bytes. The core pads with a pattern of 8."""
+    rooms = dict(destination.rooms)
+    for path, field in fields_of(spec) if rooms else ():
+        if isinstance(field, _Array) and path in rooms and rooms[path].fill.itemsize <= 8:
+            rooms[*path, _layout(field)] = rooms.pop(path)
+    return destination._replace(rooms=rooms)
+
+
 def _from_maps(block: Block, spec: Any) -> Block:
     if not isinstance(block, Struct):
         return block
@@ -107,15 +117,21 @@ def _from_maps(block: Block, spec: Any) -> Block:
         fields = {key: _from_maps(column, child) for (key, child), column in pairs}
         return Struct(fields, count, type(spec))
     (stored,) = columns
+    if isinstance(stored, Prepadded):
+        return Prepadded(stored.items, _in_rows(stored.offsets, spec))
     assert isinstance(stored, Strings)
     values = np.frombuffer(stored.data, spec.dtype)
     if None not in spec.shape:
         return Dense(values.reshape(count, *spec.shape))
     row: Any = spec.shape[1:]
-    offsets, odd = np.divmod(stored.offsets, values.itemsize * math.prod(row))
+    return Lists(Dense(values.reshape(-1, *row)), _in_rows(stored.offsets, spec))
+
+
+def _in_rows(offsets: Indices, field: Any) -> Indices:
+    rows, odd = np.divmod(offsets, field.dtype.itemsize * math.prod(field.shape[1:]))
     if odd.any():
         raise ValueError("its size does not suit its dtype")
-    return Lists(Dense(values.reshape(-1, *row)), offsets)
+    return np.asarray(rows)
 
 
 def _load(values: Strings) -> list[Any]:

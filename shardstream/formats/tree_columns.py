@@ -62,6 +62,10 @@ class _Planner(NamedTuple):
             return
         assert isinstance(spec, Field)
         nullable, room = spec.nullable, self.destination.rooms.get(path)
+        if room and not spec.shape:  # The bytes of an array.
+            in_bytes = _for_core(room._replace(length=room.length * room.fill.itemsize))
+            yield name, "BYTES", nullable, -1, 0, in_bytes, self._memory(spec, room)
+            return
         for length in spec.shape:
             fixed = -1 if length is None else length
             yield name, "LIST", nullable, fixed, 1, room and _for_core(room), None
@@ -100,7 +104,8 @@ class _Assembler(NamedTuple):
             return Struct(fields, count)
         assert isinstance(spec, Field)
         if room := self.rooms.get(path):
-            rows = np.frombuffer(next(self.filled)[0], spec.dtype).reshape(count, room.length)
+            values = next(self.filled)[0] if spec.shape else column[0]
+            rows = np.frombuffer(values, room.fill.dtype).reshape(count, room.length)
             return Prepadded(Dense(rows), np.frombuffer(column[1], np.int64))
         values = self._array(spec.dtype, spec.shape, column, count)
         return Nullable(values, np.frombuffer(column[2], np.uint8)) if spec.nullable else values

@@ -118,3 +118,18 @@ def test_written_arrays(tmp_path):
     rows = [{"x": np.arange(n, dtype=np.uint16), "y": ([1] * n, 0)} for n in (3, 0, 1)]
     batch = ss.from_items(rows).write(tmp_path / "out").pad(2, truncate="left").batch(3)[0]
     assert plain(batch) == {"x": [[1, 2], [0, 0], [0, 0]], "y": ([[1, 1], [0, 0], [1, 0]], [0] * 3)}
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "<u2", ">i4", "f2", "f8", "c8", "c16"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("truncate", ["left", "right"])
+def test_written_arrays_of_every_width(tmp_path, dtype, side, truncate):
+    rows = [(np.arange(n) % 3).astype(dtype) for n in (8, 0, 1, 5, 4)]
+    expected = [padded(row.tolist(), 5, 1, side, truncate) for row in rows]
+    for name, wrap in [("bare", lambda x: x), ("nested", lambda x: {"a": {"b": x}, "c": (x, 0)})]:
+        ds = ss.from_items([*map(wrap, rows)]).write(tmp_path / name, workers=0)
+        batch = ds.pad(5, value=1, side=side, truncate=truncate).batch(5)[0]
+        for array in [batch] if name == "bare" else [batch["a"]["b"], batch["c"][0]]:
+            assert (array.dtype, array.tolist()) == (dtype, expected)
+        with pytest.raises(ss.ElementError, match="length 8"):
+            ds.pad(5, truncate=False)[0]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
+from time import monotonic
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from shardstream.manifest.shards import Source, Supply
 
 _MAX_ROOM = 768 << 20
 _REMOTE_THREADS = 32
+_TRUST_SECONDS = 1.0
 
 
 class Handle:
@@ -57,6 +59,9 @@ class Fetcher:
         self._pending: dict[int, Future[None]] = {}
         self._queues: dict[int, deque[_Job]] = {}
         self._ready: list[tuple[int, int]] = []
+        self._found: set[int] = set()
+        """Shards lately seen at hand. If one is evicted meanwhile, its reader makes it again."""
+        self._found_since = 0.0
         self._threads: list[threading.Thread] = []
         # Threads that wait for a network cost nothing, and hide its delay.
         self._most_threads = max(threads, _REMOTE_THREADS if manifest.remote else 1)
@@ -68,11 +73,15 @@ class Fetcher:
         files = manifest.file_starts.searchsorted(firsts, "right") - 1
         runs = manifest.runs.searchsorted(firsts, "right")
         reach = self._supply.reach(len(np.unique(files)) or 1)
+        if monotonic() - self._found_since > _TRUST_SECONDS:
+            self._found, self._found_since = set(), monotonic()
         futures = []
         for shard, file, run in zip(shards, files.tolist(), runs.tolist(), strict=True):
             if future := self._pending.get(shard):
                 futures.append(future)
-            elif not self._at_hand(shard, file):
+            elif shard in self._found or self._at_hand(shard, file):
+                self._found.add(shard)
+            else:
                 futures.append(self._queue(run, _Job(next(self._turns), shard, reach)))
         return Handle(futures)
 
@@ -149,3 +158,4 @@ class Fetcher:
         if not self._supply.has(source, self._supply.key(source, shard)):
             needed = self._manifest.shard(last, source.plain_size).stored_stop
             self._supply.make(source, job.shard, job.reach, needed)
+            self._found.clear()  # Any of them may have made way for it.

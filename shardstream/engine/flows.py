@@ -204,7 +204,7 @@ def _concat(stage: Concat, scope: Scope, mark: Mark) -> Flow:
     first, inner = mark or (0, None)
     for number in range(first, len(stage.parts)):
         for place, block in scope.source(stage.parts[number])(inner):
-            yield [number, place], stage.levelled(block)
+            yield [number, place], block
         inner = None
 
 
@@ -235,4 +235,4 @@ def _mix(stage: Mix, scope: Scope, mark: Mark) -> Flow:
         mark = [[stream.cursor for stream in streams], start]
         drawn = list(stage.interleave(np.arange(start, min(start + _MIXED_AT_ONCE, stop))))
         blocks = [streams[source].read(len(places)) for source, places, _ in drawn]
-        yield mark, stage.levelled(scatter(blocks, [places for _, places, _ in drawn]))
+        yield mark, scatter(blocks, [places for _, places, _ in drawn])

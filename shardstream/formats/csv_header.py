@@ -198,13 +198,17 @@ def _looks_like_sentences(cells: list[str]) -> bool:
 def _is_like(header: _Row, body: list[_Row]) -> bool:
     """Whether a name keeps coming in its column, as a label does, or has that column's pattern."""
     rows = [row.cells for row in body if [c.lstrip("\ufeff") for c in row.cells] != header.cells]
-    for name, *column in zip(header.cells, *rows, strict=False):
-        if not name or _is_number(name):
+    alike = False
+    for name, *cells in zip(header.cells, *rows, strict=False):
+        column = list(filter(None, cells))
+        if not name or not column or _is_number(name):
             continue
-        pattern, patterns = _pattern(name), {_pattern(cell) for cell in column if cell}
-        if column.count(name) > 1 or (pattern and patterns == {pattern}):
-            return True
-    return False
+        if all(map(_is_number, column)):  # A word above numbers is no record's.
+            return False
+        pattern = _pattern(name)
+        alike |= column.count(name) > max(1, len(cells) // 10)
+        alike |= bool(pattern) and all(_pattern(cell) == pattern for cell in column)
+    return alike
 
 
 def _pattern(cell: str) -> str | None:

@@ -161,6 +161,9 @@ def test_a_header_like_its_column_warns(read, text):
         "town,2024-01,2024-02\nRome,5,7\n",
         ",cat,dog\ncat,9,1\ndog,2,8\n",
         "sentence1,sentence2\nroom 1,room 2\n",
+        "node1,node2,weight\nnode5,node7,1\nnode6,node8,2\n",
+        "id,Python,R\n1,Python,\n2,Python,R\n3,,R\n",
+        "word,tag\n" + "word,noun\n" * 2 + "go,verb\n" * 40,
         "Sepal.Length,P@1\n5.1,0.5\n",
     ],
 )

@@ -77,7 +77,7 @@ def plan(found: Spec, fields: Any, defaults: Mapping[str, Any], origin: bool = F
     if not isinstance(defaults, Mapping):
         raise UsageError(f"defaults= takes a dict of values by field, not {defaults!r}.")
     planner = _Planner(defaults)
-    spec = planner.resolve(found, _less_origin(found, fields, origin), ())
+    spec = planner.resolve(found, _less_origin(found, _keyed(fields, ()), origin), ())
     for name in planner.unused:
         if name not in _names(found):  # One for a field that was not asked for does no harm.
             raise UnknownFieldError.among(name, _names(found))
@@ -102,11 +102,8 @@ class _Planner:
 
     def resolve(self, found: Spec, asked: Any, path: Path) -> Spec:
         """`asked` is None for a field as it is, names, a dtype, a Field, or a dict of those."""
-        names = isinstance(asked, list | tuple | set | frozenset) and not _is_spec(asked)
-        if names or (isinstance(asked, str) and not path):
-            listed = sorted(asked) if isinstance(asked, set | frozenset) else asked
-            asked = dict.fromkeys(listed if names else [asked])
-        elif asked is None and isinstance(found, dict):
+        asked = _keyed(asked, path)
+        if asked is None and isinstance(found, dict):
             asked = dict.fromkeys(found)
         if isinstance(asked, Mapping):
             return self._branch(found, asked, path)
@@ -158,17 +155,30 @@ class _Planner:
         return field
 
 
+def _keyed(asked: Any, path: Path) -> Any:
+    """Names, however they are listed, as a dict."""
+    if isinstance(asked, set | frozenset):
+        return dict.fromkeys(sorted(asked))
+    if isinstance(asked, list | tuple) and not _is_spec(asked):
+        return dict.fromkeys(asked)
+    return {asked: None} if isinstance(asked, str) and not path else asked
+
+
 def _less_origin(found: Spec, asked: Any, origin: bool) -> Any:
     """What is asked for, less what `origin=True` adds, or added to another dataset's spec."""
-    if origin and isinstance(asked, list | tuple) and not _is_spec(asked):
-        asked = dict.fromkeys(asked)
     if not isinstance(asked, dict):
         return asked
-    if not origin and any(asked.get(name) != ORIGIN[name] for name in ORIGIN):
+    imposed = all(asked.get(name) == field for name, field in ORIGIN.items())
+    if not (origin or imposed):
         return asked
     held = found if isinstance(found, dict) else {}
-    rest = {name: child for name, child in asked.items() if name in held or name not in ORIGIN}
-    return rest.get("value") if rest.keys() <= {"value"} and not held else rest
+    added = [
+        name for name, field in ORIGIN.items() if asked.get(name) is None or field == asked[name]
+    ]
+    rest = {name: child for name, child in asked.items() if name in held or name not in added}
+    # Python objects may be dicts with a "value" of their own.
+    bare = not held and (imposed or getattr(found, "dtype", None) is not object)
+    return rest.get("value") if bare and rest.keys() <= {"value"} else rest
 
 
 def _remedy(found: Spec, wanted: Spec, path: Path) -> str:

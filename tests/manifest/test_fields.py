@@ -222,8 +222,19 @@ def test_an_empty_file_lacks_no_field(tmp_path, name, text, options):
 def test_the_origin_may_be_listed_among_the_fields(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
     expected = {"id": 2, "__file__": str(path), "__record__": 1}
-    assert ss.open(path, fields=["id", "__file__"], origin=True)[1] == expected
+    for fields in ["id", "__file__"], {"id", "__record__"}:
+        assert ss.open(path, fields=fields, origin=True)[1] == expected
+    with pytest.raises(UnknownFieldError, match="__record__"):
+        ss.open(path, fields={"id": None, "__record__": "int8"}, origin=True)
     with pytest.raises(UnknownFieldError, match="__file__"):
         ss.open(path, fields=["id", "__file__"])
     (text := tmp_path / "a.txt").write_text("one\n")
     assert ss.open(text, fields=["__record__"], origin=True)[0]["value"] == "one"
+
+
+@pytest.mark.parametrize("fields", [["value"], {"value": "int32"}, ["value", "__file__"]])
+@pytest.mark.parametrize("others", [[None], [{"value": 0, f"k{n}": 0} for n in range(5000)]])
+@pytest.mark.filterwarnings("ignore:.*null or absent")
+def test_a_field_named_value_is_not_taken_for_the_element(tmp_path, fields, others):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"value": 7, "other": 2}, *others])
+    assert ss.open(path, fields=fields, origin=True)[0]["value"] == 7

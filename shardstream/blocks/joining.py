@@ -60,10 +60,8 @@ def _mixed(parts: Sequence[Block]) -> Mixed:
     alike: dict[Hashable, list[tuple[Block, Indices]]] = {}
     for part, start in zip(parts, offsets_of([*map(len, parts)]), strict=False):
         mixed = part if isinstance(part, Mixed) else Mixed([part], np.arange(len(part)))
-        places = start + mixed.order.argsort()
-        for column in mixed.columns:
-            alike.setdefault(_form(column), []).append((column, places[: len(column)]))
-            places = places[len(column) :]
+        for column, at in zip(mixed.columns, mixed.places, strict=True):
+            alike.setdefault(_form(column), []).append((column, start + at))
     columns = [join([column for column, _ in group]) for group in alike.values()]
     places = np.concatenate([at for group in alike.values() for _, at in group])
     return Mixed(columns, places.argsort())

@@ -27,16 +27,26 @@ class Mixed(Objects):
     def values(self) -> list[Any]:  # type: ignore[override]
         return list(map(list(chain.from_iterable(self.columns)).__getitem__, self.order.tolist()))
 
+    @cached_property
+    def starts(self) -> Indices:
+        return offsets_of([*map(len, self.columns)])
+
+    @property
+    def places(self) -> list[Indices]:
+        """Where each column's elements stand."""
+        return np.split(self.order.argsort(), self.starts[1:-1])
+
     def __len__(self) -> int:
         return len(self.order)
 
     def take(self, indices: Indices) -> Block:
         sorter = self.order[indices].argsort()
-        places, order = self.order[indices[sorter]], sorter.argsort()
-        starts = offsets_of([*map(len, self.columns)])
-        cuts = places.searchsorted(starts)
-        used = np.flatnonzero(np.diff(cuts)).tolist()
-        columns = [self.columns[k].take(places[cuts[k] : cuts[k + 1]] - starts[k]) for k in used]
+        rows, order = self.order[indices[sorter]], sorter.argsort()
+        owners = self.starts.searchsorted(rows, "right") - 1
+        columns = [
+            self.columns[k].take(rows[slice(*owners.searchsorted([k, k + 1]))] - self.starts[k])
+            for k in dict.fromkeys(owners.tolist())
+        ]
         if len(columns) > 1:
             return Mixed(columns, order)
         return columns[0].take(order) if columns else Objects([])

@@ -13,12 +13,14 @@ from shardstream import _core
 from shardstream.blocks.columns import (
     Block,
     Dense,
+    Indices,
     Lists,
     Objects,
     Struct,
     offsets_of,
 )
 from shardstream.blocks.joining import join
+from shardstream.blocks.mixed import Mixed
 from shardstream.blocks.ragged import as_lists
 from shardstream.blocks.spec import Path
 from shardstream.blocks.values import Kind, is_native, kind_of, kinds_of, numbers, tuple_type
@@ -39,6 +41,20 @@ def in_parts(work: Callable[[Block], T], block: Block) -> list[T]:
         middle = len(block) // 2
         halves = block.slice(0, middle), block.slice(middle, len(block))
     return [result for half in halves for result in in_parts(work, half)]
+
+
+def unmixed(block: Block) -> tuple[list[Block], list[Indices]]:
+    """The block split by form, with places for `scatter`. If forms are few, that beats halving."""
+    found = (leaf for _, leaf in leaves(block) if isinstance(leaf, Mixed))
+    mixed = next((leaf for leaf in found if 4 * len(leaf.columns) <= len(leaf)), None)
+    if mixed is None:
+        return [block], [np.arange(len(block))]
+    blocks, places = [], []
+    for outer in mixed.places:
+        parts, inner = unmixed(block.take(outer))
+        blocks += parts
+        places += [outer[at] for at in inner]
+    return blocks, places
 
 
 def structured(block: Block, top: bool = True) -> Block:

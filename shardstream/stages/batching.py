@@ -20,10 +20,10 @@ from shardstream.blocks.columns import (
     offsets_of,
     ranges,
 )
-from shardstream.blocks.joining import join
+from shardstream.blocks.joining import scatter
 from shardstream.blocks.padding import Padding
 from shardstream.blocks.spec import Field, Path, Spec, map_fields
-from shardstream.blocks.structure import in_parts, leaves
+from shardstream.blocks.structure import in_parts, leaves, unmixed
 from shardstream.errors import ElementError
 from shardstream.order.arithmetic import key_of, permutation
 from shardstream.order.lanes import Layout
@@ -45,7 +45,12 @@ class ToLongest:
         return rounded if limit is None else np.minimum(rounded, limit)
 
     def batch(self, block: Block, allocate: Allocate = np.empty) -> Any:
-        parts = in_parts(lambda part: (part, chosen_sequences(part, None)), block)
+        blocks, places = unmixed(block)
+        parts = [
+            found
+            for alike in blocks
+            for found in in_parts(lambda part: (part, chosen_sequences(part, None)), alike)
+        ]
         paths = dict.fromkeys(path for part, _ in parts for path, _ in leaves(part))
         check_names(paths, self.max_length, *self.padding.options)
         if len(parts) > 1:
@@ -58,7 +63,7 @@ class ToLongest:
         for part, chosen in parts:
             targets = {p: (rows, int(self.length(p, longest[p]))) for p, rows in chosen.items()}
             padded.append(self.padding.pad(part, targets, allocate=allocate) if chosen else part)
-        return Batcher(allocate=allocate).batch(join(padded))
+        return Batcher(allocate=allocate).batch(scatter(padded, places))
 
     def spec(self, spec: Spec | None) -> Spec | None:
         def length(path: Path, field: Field) -> int | None:

@@ -53,10 +53,8 @@ class Merging(Several):
         return destination
 
     def finish(self, request: Request, answers: Answers) -> Block:
-        return self.levelled(super().finish(request, answers))
-
-    def levelled(self, block: Block) -> Block:
-        """Unlike columns batch as Python values where they meet. So they do everywhere."""
+        block = super().finish(request, answers)
+        # Unlike columns batch as Python values where they meet. So they do everywhere.
         return Objects(block.elements()) if self._unlike else block
 
     @cached_property

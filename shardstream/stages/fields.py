@@ -10,10 +10,10 @@ import numpy as np
 from shardstream.blocks.choosing import check_names, chosen_sequences, not_a_sequence, setting
 from shardstream.blocks.columns import Allocate, Block, Nullable, Struct
 from shardstream.blocks.destination import Destination, Room
-from shardstream.blocks.joining import join
+from shardstream.blocks.joining import join, scatter
 from shardstream.blocks.padding import Padding, filler
 from shardstream.blocks.spec import Path, Spec, fields_of, label
-from shardstream.blocks.structure import is_numeric, leaves, sequences
+from shardstream.blocks.structure import is_numeric, leaves, sequences, structured, unmixed
 from shardstream.errors import ElementError, UnknownFieldError, UsageError
 from shardstream.stages.base import Answers, Epoch, Request, Stage
 from shardstream.stages.local import Piece, Transform
@@ -29,8 +29,14 @@ class Columnar(Transform):
         self, pieces: Iterable[Piece], epoch: Epoch, allocate: Allocate = np.empty
     ) -> Iterator[Piece]:
         for piece in pieces:
-            parts = self.by_columns(lambda block: self.apply(block, allocate), piece, epoch)
+            parts = self.by_halves(lambda block: self._by_forms(block, allocate), piece, epoch)
             yield from map(Piece._make, parts)
+
+    def _by_forms(self, block: Block, allocate: Allocate) -> Block:
+        blocks, places = unmixed(block)
+        if len(blocks) == 1:
+            return self.apply(structured(block), allocate)
+        return scatter([self.apply(structured(part), np.empty) for part in blocks], places)
 
     def finish(self, request: Request, answers: Answers) -> Block:
         piece, allocate = Piece(answers[0][1], request.positions), request.destination.allocate

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shardstream as ss
+from tests.support.corpora import write_jsonl
 from tests.support.plain import plain
 
 Pair = namedtuple("Pair", "x name")
@@ -178,11 +179,19 @@ def test_rows_are_stacked_only_in_the_batches_where_they_have_one_width():
     ]
 
 
-@pytest.mark.parametrize(
-    "merge", [ss.concat, lambda parts: ss.mix(parts, [30, 1], length=80)], ids=["concat", "mix"]
-)
-@pytest.mark.parametrize("known", [True, False])
-def test_unlike_sources_give_one_type_of_batch(merge, known):
-    parts = [ss.from_arrays(np.ones((40, width))) for width in (2, 3)]
-    parts = parts if known else [part.filter(len) for part in parts]
-    assert {type(batch) for batch in merge(parts).batch(4, ragged=True)} == {ss.Ragged}
+def test_a_file_s_fields_keep_their_types_beside_an_unlike_one(tmp_path):
+    rows = [{"any": [1]}, {"any": [1, 2]}, {"any": "s"}, {"any": 3}]
+    first = ss.open(write_jsonl(tmp_path / "a.jsonl", rows))
+    second = ss.open(write_jsonl(tmp_path / "b.jsonl", [{"any": "t"}] * 2))
+    batches = ss.concat([first.filter(bool), second]).batch(2)
+    assert [batch["any"] for batch in batches] == [[[1], [1, 2]], ["s", 3], ["t", "t"]]
+
+
+def test_lists_and_arrays_are_padded_together_in_their_order(tmp_path):
+    rows = [{"n": n, "ids": [n] * (1 + n % 3)} for n in range(60)]
+    arrays = ss.from_items([row | {"ids": np.array(row["ids"])} for row in rows[30:]])
+    parts = ss.open(write_jsonl(tmp_path / "a.jsonl", rows[:30])), arrays.write(tmp_path / "b")
+    ds = ss.concat(parts).shuffle()
+    expected = [[*plain(element["ids"]), 0, 0][:3] for element in ds]
+    for batches in ds.pad(3).batch(20), ds.padded_batch(20, multiple_of=3):
+        assert [row for batch in batches for row in plain(batch["ids"])] == expected

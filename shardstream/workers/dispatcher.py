@@ -228,7 +228,10 @@ class Dispatcher:
         return 1000 * min(max(deadline - time.monotonic(), 0), 3600)
 
     def _end_stuck_worker(self) -> None:
+        if self._timeout is None:
+            return
         now = time.monotonic()
+        self._hear(self._poll.poll(0))  # This process may have been the one that stood still.
         for fd, worker in self.workers.items():
             if self._deadline(worker) <= now:
                 self._remove(fd).dump_stack()

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 
 from shardstream.errors import UsageError, WorkerError
+from shardstream.workers.dispatcher import Dispatcher
 from shardstream.workers.pool import Pool
 from tests.support.tasks import call, counting, counts
 from tests.support.waiting import is_gone, wait_until
@@ -117,26 +119,46 @@ def test_a_task_that_keeps_killing_raises_in_its_turn(die, cause):
 
 
 @pytest.mark.parametrize("hang", [lambda: time.sleep(999), lambda: re.match("(a*)*b", "a" * 99)])
-def test_a_stuck_task_raises_with_its_stack(hang):
+def test_a_stuck_task_raises_with_its_stack(hang, monkeypatch):
+    monkeypatch.setattr("shardstream.workers.dispatcher._EXIT_SECONDS", 30)
+
     def stuck(_):
         yield 1
         hang()
 
-    with Pool(call, 1, timeout=1, describe=lambda task: task.__name__) as pool:
+    with Pool(call, 1, timeout=4, describe=lambda task: task.__name__) as pool:
         ticket, after = pool.submit(stuck), pool.submit(counting(2))
         assert next(ticket) == 1
-        with pytest.raises(WorkerError, match=r"timeout=1 s for stuck(?s:.*)faults\.py.*in stuck"):
+        with pytest.raises(WorkerError, match=r"timeout=4 s for stuck(?s:.*)faults\.py.*in stuck"):
             next(ticket)
         assert counts(after) == [0, 1]
 
 
 def test_a_slow_trainer_is_no_timeout():
-    with Pool(call, 1, timeout=0.5) as pool:
+    with Pool(call, 1, timeout=3) as pool:
         ticket = pool.submit(counting(1000))
         next(ticket)
-        time.sleep(1)
+        time.sleep(4)
         assert counts(ticket) == list(range(1, 1000))
         assert pool.restarts == 0
+
+
+def test_a_trainer_that_stalls_while_it_waits_blames_no_worker(tmp_path, monkeypatch):
+    def task(_):
+        wait_until((tmp_path / "go").exists)
+        return "done"
+        yield
+
+    def stall_then_judge(self, judge=Dispatcher._end_stuck_worker):
+        if any(worker.turn is not None for worker in self.workers.values()):
+            (tmp_path / "go").touch()
+            select.select(self.workers, [], [])
+            time.sleep(0.2)
+        judge(self)
+
+    monkeypatch.setattr(Dispatcher, "_end_stuck_worker", stall_then_judge)
+    with Pool(call, 1, timeout=0.1) as pool:
+        assert list(pool.submit(task)) == ["done"]
 
 
 def test_a_job_that_cannot_be_loaded_says_why():
@@ -228,8 +250,10 @@ def profiled_by(function):
 def test_an_interrupt_anywhere_leaves_the_pool_exact():
     """KeyboardInterrupt is raised after the nth call, as a signal's handler would raise it."""
 
-    def interrupt(frame, event, _):
+    def interrupt(frame, event, function):
         nonlocal countdown
+        if event == "c_return" and function.__name__ == "recvmsg":
+            return  # A descriptor that has just come is still a bare number, and would leak.
         if event == "c_return" and "shardstream/workers" in frame.f_code.co_filename:
             countdown -= 1
             if not countdown:

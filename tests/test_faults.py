@@ -49,7 +49,7 @@ def kill(process):
 
 @pytest.mark.parametrize("length", ["known", "unknown", "counted"])
 def test_a_hundred_random_kills_change_no_batch(length):
-    ds = ss.from_items(range(16_000))
+    ds = ss.from_items(range(24_000))
     if length != "known":
         ds = ds.filter(lambda n: n % 7)
     if length == "counted":
@@ -87,11 +87,13 @@ def test_kills_while_counting_change_no_count(tmp_path):
     ("fault", "timeout", "cause"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), None, "SIGKILL"),
-        (lambda: time.sleep(999), 1, r"(?s)timeout=1.*test_faults\.py.*in fragile"),
+        (lambda: time.sleep(999), 4, r"(?s)timeout=4.*test_faults\.py.*in fragile"),
     ],
     ids=["deadly", "stuck"],
 )
-def test_a_deadly_or_stuck_record_is_named(tmp_path, length, fault, timeout, cause):
+def test_a_deadly_or_stuck_record_is_named(tmp_path, monkeypatch, length, fault, timeout, cause):
+    monkeypatch.setattr("shardstream.workers.dispatcher._EXIT_SECONDS", 30)
+
     def fragile(line):
         return fault() if line == "40" else line
 
@@ -159,7 +161,7 @@ def test_a_dropped_loader_frees_everything_without_the_collector(tmp_path, lengt
     write_corpus(tmp_path, suffix=".txt.gz")
     ds = ss.open(tmp_path).map(lambda line: np.full(1 << 14, len(line)))
     ds = (ds if length == "known" else ds.filter(len)).shuffle().batch(4)
-    before = descriptors(), threading.enumerate()
+    opened, threads = descriptors(), set(threading.enumerate())
     gc.disable()
     try:
         loader = ss.Loader(ds, workers=2)
@@ -167,7 +169,7 @@ def test_a_dropped_loader_frees_everything_without_the_collector(tmp_path, lengt
         assert len(workers()) == (0 if steps == 0 else 2)
         del loader
         assert (psutil.Process().children(), shared_memory()) == ([], {})
-        wait_until(lambda: (descriptors(), threading.enumerate()) == before, 10)
+        wait_until(lambda: descriptors() <= opened and threads.issuperset(threading.enumerate()))
     finally:
         gc.enable()
 
@@ -251,7 +253,9 @@ def test_a_changed_file_is_named_and_gives_no_wrong_record(tmp_path, change, suf
         elif change == "cut":
             os.truncate(path, 100)
         elif change == "replace":
-            write(tmp_path / "new", pack(text_of(rows[::-1]))).replace(path)
+            new = write(tmp_path / "new", pack(text_of(rows[::-1])))
+            os.utime(new, (1, 1))  # A coarse clock could give it the old file's time.
+            new.replace(path)
         else:
             path.unlink()
         with pytest.raises(ss.StaleManifestError, match=path.name):

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import time
 import warnings
 from itertools import count, islice
 
@@ -187,7 +188,7 @@ def test_stats_name_the_slowest_stage(tmp_path, workers):
     (tmp_path / "a.txt").write_text("abc\n" * 400)
 
     def heavy(line):
-        return sum(range(100_000))
+        return time.sleep(0.01) or 1
 
     with ss.Loader(ss.open(tmp_path).map(heavy).map(abs).batch(10), workers=workers) as loader:
         list(loader)

@@ -97,6 +97,9 @@ def test_a_few_huge_inputs_keep_all_workers_busy_in_bounded_memory(tmp_path, wor
         import numpy as np, psutil, shardstream as ss
 
         def samples(number):
+            open(f"began-{{number}}", "w").close()
+            while {workers} and not os.path.exists("began-1"):  # One worker may start late.
+                time.sleep(0.01)
             for n in range(6000):
                 yield {{"image": np.full(100_000, n % 251, np.uint8), "by": str(os.getpid())}}
             open(f"done-{{number}}", "w").close()

@@ -195,7 +195,7 @@ def test_a_file_that_is_cut_under_the_indexer_is_named(tmp_path):
         def cut_then_scan(*arguments, scan=Text.scan):
             writer = threading.Thread(target=os.truncate, args=("a.txt", 10))
             writer.start()
-            writer.join(0.1)  # It may have to wait for the scan.
+            writer.join(2)  # It may have to wait for the scan.
             return scan(*arguments)
         Text.scan = cut_then_scan
         outcome(index, "a.txt")

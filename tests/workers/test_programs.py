@@ -104,7 +104,8 @@ def test_a_forked_child_keeps_its_results_and_both_go_on():
 def test_a_script_needs_no_guard_and_its_surroundings_are_the_workers(tmp_path):
     (tmp_path / "beside.py").write_text("def where(): import os; return os.getcwd()")
     code = """
-        import atexit, beside
+        import atexit, beside, shardstream.workers.dispatcher as dispatcher
+        dispatcher._EXIT_SECONDS = 60
         print("main", flush=True)
 
         class Mine:

@@ -47,7 +47,7 @@ def blocked(path):
 def settle(pool):
     """Returns when a lone worker has gone as far as it may with the tasks submitted so far."""
     ticket = pool.submit(counting(1), priority=-1)
-    wait_until(lambda: pool.submit(counting(0), priority=-2) and ticket._task.ended)
+    wait_until(lambda: pool._dispatcher.exchange() or ticket._task.ended)
 
 
 def spill_files(pid="self"):

@@ -6,8 +6,15 @@
 (16, 800)
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if "t" in getattr(sys, "abiflags", ""):  # Loading the C core would fail obscurely.
+    raise ImportError(
+        "shardstream does not support free-threaded Python. Run it in the regular build, "
+        "such as python3.14 in place of python3.14t."
+    )
 
 if TYPE_CHECKING:
     from shardstream.blocks.ragged import Ragged
@@ -30,8 +37,9 @@ if TYPE_CHECKING:
         UsageError,
         WorkerError,
     )
+    from shardstream.indexer.public_manifest import Manifest
     from shardstream.loader import Loader
-    from shardstream.manifest.public import Manifest
+    from shardstream.plugins import Format
     from shardstream.sources import (
         chunks,
         concat,
@@ -53,6 +61,7 @@ __all__ = [
     "Dataset",
     "ElementError",
     "Field",
+    "Format",
     "Loader",
     "Manifest",
     "MissingExtraError",
@@ -82,10 +91,11 @@ __all__ = [
 
 _HOMES = (
     "errors",
+    "plugins",
     "blocks.ragged",
     "blocks.spec",
     "engine.stats",
-    "manifest.public",
+    "indexer.public_manifest",
     "dataset",
     "sources",
     "loader",

@@ -1,7 +1,10 @@
-"""Checks on what callers pass, so that a mistake is named where it is made."""
+"""Checks on the arguments of public calls, so that a mistake is reported where it is made.
+
+Each check returns the value in its normal form, or raises a UsageError that names the argument.
+"""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from shardstream.errors import UsageError
@@ -10,6 +13,7 @@ T = TypeVar("T")
 
 
 def whole(name: str, value: Any, least: int | None = 1) -> int:
+    """The value as an int, which must be at least `least` if that is given. A bool is refused."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise UsageError(f"{name} must be a whole number, not {value!r}.")
     if least is not None and value < least:
@@ -21,13 +25,8 @@ def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else whole(name, value, least)
 
 
-def whole_by_field(name: str, value: Any) -> int | dict[Any, int]:
-    if isinstance(value, Mapping):
-        return {field: whole(f"{name}[{field!r}]", number) for field, number in value.items()}
-    return whole(name, value)
-
-
 def worker_count(value: Any) -> int | str:
+    """The `workers=` argument: "auto", or a whole number from 0."""
     return "auto" if value == "auto" else whole("workers", value, 0)
 
 
@@ -45,7 +44,7 @@ def function(name: str, value: Any) -> Callable[..., Any]:
 
 
 def field_names(value: Any) -> list[Any] | None:
-    """One name, several, or None."""
+    """A list of field names, from one name or several. None stays None."""
     if not isinstance(value, int | Iterable | None):
         raise UsageError(f"Expected the name of a field, or a list of names, not {value!r}.")
     return None if value is None else [value] if isinstance(value, str | int) else list(value)

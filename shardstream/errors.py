@@ -1,4 +1,7 @@
-"""Every error derives from ShardstreamError and from the built-in that a caller would catch."""
+"""The library's errors and its warning.
+
+Every error derives from ShardstreamError, and from the built-in that a caller would expect.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +19,7 @@ class ShardstreamError(Exception):
 
 
 class ShardstreamWarning(UserWarning):
-    """Something was left out, cut or is slow, and the caller may not have meant it.
+    """A warning that data was left out or cut, or that something is slow, perhaps by mistake.
 
     >>> import warnings
     >>> with warnings.catch_warnings(action="ignore", category=ss.ShardstreamWarning):
@@ -26,7 +29,7 @@ class ShardstreamWarning(UserWarning):
 
 
 class UsageError(ShardstreamError, ValueError):
-    """A call that cannot be honoured as written.
+    """An argument is wrong, or the call does not make sense on this dataset.
 
     >>> ss.from_items([1]).batch(0)
     Traceback (most recent call last):
@@ -46,6 +49,7 @@ class UnknownFieldError(UsageError, KeyError):
 
     @classmethod
     def among(cls, name: object, known: Iterable[object]) -> "UnknownFieldError":
+        """The error for the field `name`, with a list of the `known` fields."""
         names = [repr(field) for field in known]
         if not names:
             return cls(f"There is no field {name!r}: these elements have no named fields.")
@@ -72,7 +76,7 @@ class UnknownLengthError(ShardstreamError, TypeError):
 
 
 class ElementError(ShardstreamError, ValueError):
-    """An element does not suit the stage that it was given to.
+    """A stage cannot work on an element, for example because of its type or shape.
 
     >>> ss.from_items([[1], [2, 3]]).batch(2)[0]
     Traceback (most recent call last):
@@ -138,7 +142,7 @@ class BadRecordError(BadFileError):
 
 
 class StaleManifestError(ShardstreamError, RuntimeError):
-    """The files, or the stages, no longer give what was counted.
+    """The files have changed since they were indexed, or the stages since they were counted.
 
     >>> _ = Path("a.txt").write_text("one")
     >>> ds = ss.open("a.txt")

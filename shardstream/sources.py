@@ -1,7 +1,5 @@
-"""The functions that make a Dataset, and `index`, which readies files to be one."""
+"""The functions that make a Dataset, and `index`, which prepares files to be opened as one."""
 
-import builtins
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -9,18 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardstream.arguments import function, whole, whole_or_none
-from shardstream.blocks.columns import Block, Dense, Lists, Objects, offsets_of
-from shardstream.blocks.structure import from_batch, map_leaves
-from shardstream.blocks.values import numbers, tuple_type
+from shardstream.blocks.columns import Lists, offsets_of
+from shardstream.blocks.structure import map_leaves
+from shardstream.blocks.values import tuple_type
 from shardstream.dataset import Dataset, stage_of
 from shardstream.errors import UsageError
-from shardstream.indexer import indexing
-from shardstream.manifest.public import Manifest
-from shardstream.manifest.reader import Reader
-from shardstream.stages.chunked import Generated
-from shardstream.stages.files import FileChunks, opened
-from shardstream.stages.joins import concatenated, mixed, zipped
-from shardstream.stages.memory import Arrays, Items
+from shardstream.indexer import build
+from shardstream.indexer.public_manifest import Manifest
+from shardstream.plugins import Format
+from shardstream.reading.reader import Reader
+from shardstream.stages.corpus import FileChunks, opened
+from shardstream.stages.in_memory import Arrays, Items, arrays_source, columns_of
+from shardstream.stages.precomputed import Generated
+from shardstream.stages.preconditions import concatenated, mixed, zipped
+from shardstream.storage.waiting import RETRIES, STALL_TIMEOUT
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -29,32 +29,51 @@ if TYPE_CHECKING:
 def open(
     source: Any,
     *,
-    format: str | None = None,
+    split: str | None = None,
+    format: str | Format | None = None,
     fields: Any = None,
     defaults: Mapping[str, Any] | None = None,
     on_bad: str = "error",
     origin: bool = False,
+    partitions: bool = True,
+    allow: str | Iterable[str] = (),
     encoding: str = "utf-8",
     storage_options: Mapping[str, Any] | None = None,
+    retries: int = RETRIES,
+    stall_timeout: float = STALL_TIMEOUT,
     **format_options: Any,
 ) -> Dataset:
-    """The records of a file, folder, glob, URL or manifest, or of a list of them, read in place.
+    """Opens a file, folder, glob, URL or manifest, or a list of them, as a Dataset of records.
 
-    What is not yet indexed is scanned once, into the user's cache. `fields` is the names to decode,
-    `{name: dtype}`, or another dataset's `spec`. `defaults` fills absent or null fields.
-    `on_bad="skip"` leaves bad records out of the count and reports them. `origin=True` adds
-    `__file__` and `__record__`.
+    The files are read where they are. Those that are not yet indexed are scanned once, and their
+    manifest is kept in the user's cache.
+
+    - `split` takes the files that are named for one split, such as "train", or else "all".
+    - `format` is a format's name, or an instance of your own `ss.Format`.
+    - `fields` is the names to decode, a dict of `{name: dtype}`, or another dataset's `spec`.
+    - `defaults` gives values for fields that are absent or null.
+    - `on_bad="skip"` leaves out bad records and reports them, instead of raising an error.
+    - `origin=True` adds the fields `__file__` and `__record__`, which say where a record is.
+    - `partitions=False` leaves out the fields that `key=value` folders give.
+    - `allow` settles warnings about the files, each of which says its name.
+    - `retries` is how often a request to a store is tried again. It has failed if it gives no byte
+      for `stall_timeout` seconds.
 
     >>> _ = Path("pets.jsonl").write_text('{"name": "Rex", "age": 3}\\n{"name": "Tom"}\\n')
     >>> list(ss.open("pets.jsonl", defaults={"age": 0}))
     [{'name': 'Rex', 'age': 3}, {'name': 'Tom', 'age': 0}]
     """
-    manifest = indexing.open_manifest(
+    manifest = build.open_manifest(
         source,
+        split=split,
+        partitions=partitions,
+        allow=allow,
         format=format,
         on_bad=on_bad,
         encoding=encoding,
         storage_options=storage_options,
+        retries=retries,
+        stall_timeout=stall_timeout,
         **format_options,
     )
     reader = Reader(manifest, fields=fields, defaults=defaults, origin=origin)
@@ -72,40 +91,40 @@ def index(
 ) -> Manifest:
     """Builds or updates the manifest of `source`, scanning only new and changed files.
 
-    Without `output` it goes where `ss.open(source)` looks: `shardstream.manifest` in a writable
-    folder, and else the cache. `executor` is any `concurrent.futures.Executor` whose workers can
-    read the files. `rescan` also scans the files that kept their size and time. The options are
-    `format`, `on_bad`, `encoding`, `storage_options` and the format's own, as for `ss.open`.
+    Without `output`, the manifest goes where `ss.open(source)` looks for it: in a writable folder
+    as `shardstream.manifest`, and otherwise in the cache. `executor` is any
+    `concurrent.futures.Executor` whose workers can read the files. `rescan=True` also scans the
+    files whose size and time have not changed. The options are those of `ss.open`, less
+    `fields`, `defaults` and `origin`.
 
     >>> _ = Path("lines.txt").write_text("one\\ntwo\\n")
     >>> manifest = ss.index("lines.txt", "lines.manifest")
     >>> len(manifest), ss.open(manifest.path)[1]
     (2, 'two')
     """
-    made = indexing.index(
-        source, output, workers=workers, executor=executor, rescan=rescan, **options
-    )
+    made = build.index(source, output, workers=workers, executor=executor, rescan=rescan, **options)
     return Manifest(made)
 
 
 def chunks(source: Any, size: int, **options: Any) -> Dataset:
-    """One element for each run of `size` records of one file, for work on big files piece by piece.
+    """A Dataset of file ranges, each of up to `size` consecutive records of one file.
 
-    `start:stop` are positions in `ss.open(source)`. The options are `format`, `on_bad`,
-    `encoding`, `storage_options` and the format's own.
+    Use it to work through large files a part at a time. An element has the file's `path`, the
+    range's `index` in that file, and its `start` and `stop` as positions in `ss.open(source)`. The
+    options are those of `ss.open`, less `fields`, `defaults` and `origin`.
 
     >>> _ = Path("lines.txt").write_text("a\\nb\\nc\\n")
     >>> [(c["index"], c["start"], c["stop"]) for c in ss.chunks("lines.txt", 2)]
     [(0, 0, 2), (1, 2, 3)]
     """
-    manifest = indexing.open_manifest(source, **options)
+    manifest = build.open_manifest(source, **options)
     if manifest.selection:
         raise UsageError(f"{manifest.path} is a part of a split. Cut the chunks, then split those.")
     return Dataset(FileChunks(manifest, whole("size", size)))
 
 
 def from_items(sequence: Any) -> Dataset:
-    """One element for each item of anything with `__len__` and `__getitem__`.
+    """A Dataset of the items of a list, or of anything with `__len__` and `__getitem__`.
 
     >>> list(ss.from_items([[1], [2, 3]]))
     [[1], [2, 3]]
@@ -124,18 +143,23 @@ def from_items(sequence: Any) -> Dataset:
 
 
 def from_arrays(structure: Any) -> Dataset:
-    """Slices an array, or a dict or tuple of arrays and lists, along the first axis.
+    """A Dataset of the rows of an array, or of a dict or tuple of arrays and lists.
+
+    Element `k` has the same structure, with entry `k` of each one's first axis. A pandas or Polars
+    DataFrame, or an Arrow table, gives a dict for each row. h5py and Zarr arrays stay on disk, and
+    only the rows that are asked for are read.
 
     >>> ss.from_arrays({"x": np.eye(2), "name": ["a", "b"]})[1]
     {'x': array([0., 1.]), 'name': 'b'}
     """
-    return Dataset(Arrays(_columns(structure)))
+    return Dataset(arrays_source(structure))
 
 
 def from_generator(fn: Callable[[], Iterable[Any]], length: int | None = None) -> Dataset:
-    """What `fn()` yields. It runs once an epoch, in this process, and resumes by replaying.
+    """A Dataset of what `fn()` yields. `fn` must make a new iterator at each call.
 
-    A `length` that proves wrong raises.
+    It runs once in each epoch, in this process and not in workers. To resume, it is run again from
+    the start. If you give a `length` and it proves wrong, an error is raised.
 
     >>> len(ss.from_generator(lambda: iter("abc"), length=3).batch(2))
     2
@@ -144,12 +168,14 @@ def from_generator(fn: Callable[[], Iterable[Any]], length: int | None = None) -
 
 
 def partition(values: Any, ids: Any, count: int | None = None) -> Dataset:
-    """Element `k` is `values[ids == k]`, for each `k` below `count`, by default the largest id's.
+    """Groups `values` by their `ids`, into a Dataset whose element `k` is `values[ids == k]`.
+
+    There are `count` elements, or by default one more than the largest id.
 
     >>> list(ss.partition(np.arange(5), [1, 0, 2, 0, 1]))
     [array([1, 3]), array([0, 4]), array([2])]
     """
-    block, ids = _columns(values), np.asarray(ids)
+    block, ids = columns_of(values), np.asarray(ids)
     if ids.shape != (len(block),) or (ids.size and ids.dtype.kind not in "iub"):
         raise UsageError(f"partition needs a whole number for each of the {len(block):,} values.")
     ids = ids.astype(np.int64)
@@ -166,7 +192,7 @@ def partition(values: Any, ids: Any, count: int | None = None) -> Dataset:
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The datasets end to end. The cost of an element does not grow with their number.
+    """Joins datasets end to end. The cost of an element does not grow with their number.
 
     >>> list(ss.concat([ss.from_items([1, 2]), ss.from_items([3])]))
     [1, 2, 3]
@@ -175,7 +201,10 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
 
 def zip(structure: Mapping[Any, Any] | Sequence[Any]) -> Dataset:
-    """Datasets of equal length side by side, as a dict or a tuple, which may be nested.
+    """Pairs up the elements of datasets of equal length.
+
+    `structure` is a dict or tuple of datasets, which may be nested. Each element has that same
+    structure.
 
     >>> ss.zip({"en": ss.from_items(["cat"]), "de": ss.from_items(["Katze"])})[0]
     {'en': 'cat', 'de': 'Katze'}
@@ -191,38 +220,31 @@ def zip(structure: Mapping[Any, Any] | Sequence[Any]) -> Dataset:
 
 
 def mix(
-    datasets: Iterable[Dataset], weights: Iterable[float], *, length: int | None = None
+    datasets: Iterable[Dataset] | Mapping[str, Dataset],
+    weights: Iterable[float] | Mapping[Any, float],
+    *,
+    length: int | None = None,
+    phases: Mapping[int, Iterable[float] | Mapping[Any, float]] | None = None,
 ) -> Dataset:
-    """Interleaves so that the weights' proportions hold all along, not only on average.
+    """Interleaves datasets in proportion to `weights`, all along and not only on average.
 
-    A source that runs out starts its next epoch. Without `length` the mix is endless.
+    `datasets` is a list, or a dict by name. Weights are a list in the same order, or a dict, in
+    which a dataset that is left out has weight 0. A dataset that runs out starts its next epoch, so
+    without `length` the mix is endless.
+
+    `phases` gives other weights from some positions of the mix on, and each dataset goes on where
+    it was. A stopped run may be given new phases and datasets from its state's "mix_position" on.
+
+    Every mix begins at the start of its datasets. To go on from element `n` of one, give it as
+    `source.repeat().skip(n)`, because `source.skip(n)` would leave those elements out of every
+    pass.
 
     >>> "".join(ss.mix([ss.from_items("a"), ss.from_items("bc")], [3, 1], length=8))
     'abaaacaa'
+    >>> sources = {"letters": ss.from_items("abcd"), "digits": ss.from_items("12")}
+    >>> "".join(ss.mix(sources, {"letters": 1}, phases={2: [1, 1]}, length=6))
+    'ab1c2d'
     """
-    parts = [stage_of(ds, "mix") for ds in datasets]
-    if isinstance(weights, Mapping) or not isinstance(weights, Iterable):
-        raise UsageError(f"mix takes its weights as a list, one for each dataset, not {weights!r}.")
-    weights = list(map(float, weights))
-    if (
-        len(parts) != len(weights)
-        or not all(0 <= w < math.inf for w in weights)
-        or not any(weights)
-    ):
-        raise UsageError(
-            f"mix needs a weight of 0 or more for each of its {len(parts)} datasets, and one above "
-            f"0, not {weights}."
-        )
-    pairs = [(part, weight) for part, weight in builtins.zip(parts, weights, strict=True) if weight]
-    return Dataset(mixed(pairs, whole_or_none("length", length, 0)))
-
-
-def _columns(structure: Any) -> Block:
-    """Evenly nested lists of numbers become arrays, which have a shape."""
-
-    def column(_: Any, leaf: Block) -> Block:
-        array = numbers(leaf.values) if isinstance(leaf, Objects) else None
-        return leaf if array is None else Dense(array)
-
-    block = from_batch(structure)
-    return map_leaves(column, block, len(block))
+    named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
+    sources = {name: stage_of(ds, "mix") for name, ds in named}
+    return Dataset(mixed(sources, weights, phases, whole_or_none("length", length, 0)))

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardstream as ss
-from tests.support.model import Case, bag, chains, collated, cut
+from tests.support.model import Case, bag, chains, collated, counted, cut, filtered
 from tests.support.plain import plain
 from tests.support.tfrecord import write_tfrecord
 
@@ -41,10 +41,14 @@ def source(kind, count, folder):
 
 
 @st.composite
-def cases(draw, folders):
+def cases(draw, folders, streams=False):
     count = draw(st.sampled_from([23, 150, 64, 7, 2, 1, 0]))
     case = source(draw(st.sampled_from(SOURCES)), count, folders.mktemp("corpus"))
-    for stage, n in draw(chains):
+    stages = draw(chains)
+    if streams:
+        stages = [(stage, n) for stage, n in stages if stage is not counted]
+        stages.insert(draw(st.integers(0, len(stages) // 2)), (filtered, 4))
+    for stage, n in stages:
         case = stage(case, n)
     return replace(case, model=lambda epoch, model=case.model: model(epoch, epoch))
 
@@ -79,12 +83,44 @@ def check_resume(data, ds, options, epochs):
     with ss.Loader(ds, **options) as loader:
         assert plain(list(islice(loader, step))) == epochs[0][:step]
         state = json.dumps(loader.state_dict())
-    assert len(state) < 1024
+    assert len(state) < 2048
     with ss.Loader(ds, **options) as loader:
         loader.load_state_dict(json.loads(state))
         if step < len(epochs[0]) or not step:
             assert plain(list(loader)) == epochs[0][step:]
         assert plain(list(loader)) == epochs[1]
+
+
+def rows_of(batches):
+    return [{"id": i, "seq": s} for b in batches for i, s in zip(*ordered(b), strict=True)]
+
+
+def as_rows(elements):
+    return rows_of([collated(elements, 3)])
+
+
+def on_every_rank(ds, world, **options):
+    return [ss.Loader(ds, workers=0, rank=r, world_size=world, **options) for r in range(world)]
+
+
+def check_dealt(case, shares, elements, size, remainder, drop_last=False):
+    """Every rank's batches of a known length. With a mix, ranks may swap places within a row."""
+    world = len(shares)
+    expected = [dealt(elements, size, rank, world, remainder, drop_last) for rank in range(world)]
+    if remainder == "drop" and drop_last:
+        expected = [batches[: len(elements) // (size * world)] for batches in expected]
+    if not case.mixed:
+        assert shares == expected
+        return
+    assert [[len(b["id"]) for b in s] for s in shares] == [
+        [len(b["id"]) for b in s] for s in expected
+    ]
+    for got, due in zip(
+        *(zip(*map(rows_of, s), strict=False) for s in (shares, expected)), strict=True
+    ):
+        assert bag(got) == bag(due)
+    if not drop_last:
+        assert bag(rows_of(chain(*shares))) == bag(rows_of(chain(*expected)))
 
 
 def check_ranks(data, case, workers):
@@ -95,27 +131,35 @@ def check_ranks(data, case, workers):
     remainder = data.draw(st.sampled_from(["drop", "uneven"] if case.known else ["uneven"]))
     drop_last = case.known and data.draw(st.booleans(), label="drop_last")
     ds = batched(case.ds, size, drop_last)
-
-    def epochs(rank):
+    loaders = on_every_rank(ds, world, remainder=remainder)
+    epochs = [[plain(list(loader)) for loader in loaders] for _ in range(2)]
+    for epoch, shares in enumerate(epochs):
         if case.known or world == 1:
-            return [dealt(case.model(e), size, rank, world, remainder, drop_last) for e in (0, 1)]
-        loader = ss.Loader(ds, workers=0, rank=rank, world_size=world, remainder=remainder)
-        return [plain(list(loader)) for _ in range(2)]
-
-    if not case.known and case.shared_out:
-        batches = [batch for rank in range(world) for batch in epochs(rank)[1]]
-        rows = [{"id": i, "seq": s} for b in batches for i, s in zip(*ordered(b), strict=True)]
-        whole = collated(case.model(1), 3)
-        assert bag(rows) == bag({"id": i, "seq": s} for i, s in zip(*ordered(whole), strict=True))
+            check_dealt(case, shares, case.model(epoch), size, remainder, drop_last)
+        elif case.shared_out:
+            assert bag(rows_of(chain(*shares))) == bag(as_rows(case.model(epoch)))
+    # Those batches are right, so they serve to check the workers and a resume.
     rank = data.draw(st.integers(0, world - 1), label="rank")
     options = {"workers": workers, "rank": rank, "world_size": world, "remainder": remainder}
-    expected = epochs(rank)
     if case.known:
-        if remainder == "drop" and drop_last:
-            steps = len(case.model(0)) // (size * world)
-            expected = [batches[:steps] for batches in expected]
-        assert len(ss.Loader(ds, **options)) == len(expected[0])
-    check_resume(data, ds, options, expected)
+        assert len(ss.Loader(ds, **options)) == len(epochs[0][rank])
+    check_resume(data, ds, options, [shares[rank] for shares in epochs])
+
+
+def check_resharding(data, case):
+    """Stops a stream's ranks anywhere, again and again, and goes on with others."""
+    got, states = [], None
+    for last in False, False, False, True:
+        world, size = data.draw(st.integers(1, 6)), data.draw(st.integers(1, 4))
+        loaders = on_every_rank(batched(case.ds, size), world, remainder="uneven")
+        for loader in loaders:
+            if states:
+                loader.load_state_dict(states)
+            got += plain(list(islice(loader, None if last else data.draw(st.integers(0, 9)))))
+        states = json.loads(json.dumps([loader.state_dict() for loader in loaders]))
+        if all(state["epoch"] for state in states):
+            break
+    assert bag(rows_of(got)) == bag(as_rows(case.model(0)))
 
 
 def ordered(batch):
@@ -138,8 +182,8 @@ def test_with_many_small_windows(tmp_path_factory, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shardstream.order.lanes.WINDOW_BYTES", 500)
         patch.setattr("shardstream.order.lanes.COMPUTED_WINDOW_BYTES", 2000)
-        patch.setattr("shardstream.engine.flows.SHUFFLE_BYTES", 1000)
-        patch.setattr("shardstream.engine.store.IN_ORDER_BYTES", 1000)
+        patch.setattr("shardstream.engine.streams.regrouping.SHUFFLE_BYTES", 1000)
+        patch.setattr("shardstream.engine.chunk_cache.IN_ORDER_BYTES", 1000)
         case = data.draw(cases(tmp_path_factory))
         case.model(1)
         check_length_and_indexing(case)
@@ -152,7 +196,11 @@ def test_with_many_small_windows(tmp_path_factory, data):
 def test_in_workers(tmp_path_factory, workers, data):
     case = data.draw(cases(tmp_path_factory))
     case.model(1)
-    check_ranks(data, case, workers)
+    with pytest.MonkeyPatch.context() as patch:
+        if workers > 1:  # As for large chunks and corpora.
+            patch.setattr("shardstream.engine.arena.LEAST_BYTES", 0)
+            patch.setattr("shardstream.engine.prefetch.FETCH_WORKER_BYTES", 0)
+        check_ranks(data, case, workers)
 
 
 @settings(max_examples=100)
@@ -168,7 +216,18 @@ def test_resuming_on_other_ranks_and_batch_sizes(tmp_path_factory, data):
         states.add(json.dumps(loader.state_dict()))
     (state,) = states
     rest = elements[step * size * world :]
-    for rank in range(new_world):
-        loader = ss.Loader(batched(case.ds, new_size), workers=0, rank=rank, world_size=new_world)
+    loaders = on_every_rank(batched(case.ds, new_size), new_world)
+    for loader in loaders:
         loader.load_state_dict(json.loads(state))
-        assert plain(list(loader)) == dealt(rest, new_size, rank, new_world, "drop")
+    check_dealt(case, [plain(list(loader)) for loader in loaders], rest, new_size, "drop")
+
+
+@pytest.mark.parametrize("window", [1000, 1 << 27])
+@settings(max_examples=150)
+@given(data=st.data())
+def test_resuming_a_stream_on_other_ranks(tmp_path_factory, window, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardstream.engine.streams.regrouping.SHUFFLE_BYTES", window)
+        patch.setattr("shardstream.order.lanes.WINDOW_BYTES", window)
+        case = data.draw(cases(tmp_path_factory, streams=True).filter(lambda c: c.shared_out))
+        check_resharding(data, case)

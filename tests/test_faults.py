@@ -161,14 +161,14 @@ def test_a_dropped_loader_frees_everything_without_the_collector(tmp_path, lengt
     write_corpus(tmp_path, suffix=".txt.gz")
     ds = ss.open(tmp_path).map(lambda line: np.full(1 << 14, len(line)))
     ds = (ds if length == "known" else ds.filter(len)).shuffle().batch(4)
-    opened, threads = descriptors(), set(threading.enumerate())
+    opened, mapped, threads = descriptors(), shared_memory().keys(), set(threading.enumerate())
     gc.disable()
     try:
         loader = ss.Loader(ds, workers=2)
         all(batch.size for batch in islice(loader, steps))
         assert len(workers()) == (0 if steps == 0 else 2)
         del loader
-        assert (psutil.Process().children(), shared_memory()) == ([], {})
+        assert (psutil.Process().children(), shared_memory().keys() - mapped) == ([], set())
         wait_until(lambda: descriptors() <= opened and threads.issuperset(threading.enumerate()))
     finally:
         gc.enable()

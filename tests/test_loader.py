@@ -168,7 +168,7 @@ def test_a_state_from_elsewhere_is_refused(tmp_path):
     for change, message in [
         ({"position": 1}, "damaged"),
         ({"cursor": None}, "damaged"),
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"version": None}, "not a state"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -229,7 +229,7 @@ def test_no_block_waits_for_the_garbage_collector(tmp_path, stages):
 def test_auto_goes_on_here_if_waiting_for_workers_takes_longer_than_the_work(
     monkeypatch, tick, moves
 ):
-    monkeypatch.setattr("shardstream.engine.crews.perf_counter", count(0, tick).__next__)
+    monkeypatch.setattr("shardstream.engine.backends.perf_counter", count(0, tick).__next__)
     ds = ss.from_generator(lambda: range(20_000)).map(lambda n: (n, os.getpid())).batch(100)
     with ss.Loader(ds) as loader:
         numbers, pids = map(np.concatenate, zip(*loader, strict=True))

@@ -1,6 +1,7 @@
 """A corpus in a bucket or on a web server gives the batches that its local files give."""
 
 import json
+import shutil
 from itertools import islice
 
 import pytest
@@ -18,6 +19,17 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
 
 
+@pytest.fixture
+def unchanging_s3(tmp_path):
+    """A bucket whose server keeps its listings, and so does not list a folder for each request."""
+    pytest.importorskip("s3fs")
+    if not shutil.which("rclone"):
+        pytest.skip("rclone is not on PATH")
+    (folder := tmp_path / "buckets" / "bucket").mkdir(parents=True)
+    with servers.s3_site(folder, listings_last="1h") as site:
+        yield site
+
+
 def batches_of(source, **options):
     train, _ = ss.open(source, **options).train_test_split(0.2, seed=1)
     return train.shuffle(seed=2).batch(32)
@@ -25,7 +37,7 @@ def batches_of(source, **options):
 
 @pytest.mark.parametrize(
     ("store", "files", "trouble"),
-    [("s3", 1010, 0), ("s3", 40, 0.05), ("web", 40, 0), ("web", 40, 0.05)],
+    [("unchanging_s3", 1010, 0), ("s3", 40, 0.05), ("web", 40, 0), ("web", 40, 0.05)],
 )
 def test_index_split_shuffle_and_resume(request, tmp_path, monkeypatch, store, files, trouble):
     site = request.getfixturevalue(store)

@@ -149,7 +149,7 @@ def test_nothing_repeated_for_ever_raises():
 
 
 def test_a_shuffle_of_unknown_length_draws_from_all_over(monkeypatch):
-    monkeypatch.setattr("shardstream.engine.flows.SHUFFLE_BYTES", 8 * 2000)
+    monkeypatch.setattr("shardstream.engine.streams.regrouping.SHUFFLE_BYTES", 8 * 2000)
     halves = [ss.from_items(range(n, n + 10_000)).filter(bool) for n in (0, 10_000)]
     first = epoch(ss.concat(halves).shuffle())[:500]
     assert len({n // 2000 for n in first}) >= 8

@@ -1,1 +1,5 @@
-"""Elements as columns, and what is known of them in advance."""
+"""Blocks, which hold many elements as columns, and specs, which describe elements in advance.
+
+Start at `columns.py`. The other modules join, pad, pack, stack and copy blocks; they know nothing
+of files, stages or workers.
+"""

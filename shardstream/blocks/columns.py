@@ -1,4 +1,4 @@
-"""Blocks: many elements, held as columns.
+"""The kinds of block. A block holds many elements as columns, which stages work on in bulk.
 
 A block is a lossless form of `block.elements()`, and no result may depend on where blocks were cut.
 Stages never write to a block's arrays. `take` copies; `slice` shares memory.
@@ -8,7 +8,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise, repeat
+from functools import cached_property
+from itertools import chain, pairwise, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,12 +20,14 @@ from shardstream import _core
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
-"""Like `np.empty`. A worker's gives shared memory, which spares the result a copy."""
+"""A function like `np.empty`. A worker's returns shared memory, so results need no copy."""
 
 PRESENT, NULL, ABSENT = 0, 1, 2
 
 
 class Block(ABC):
+    """A sequence of elements in columnar form. Blocks nest: a field's column is a block too."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -33,15 +36,16 @@ class Block(ABC):
         """The elements as a user sees them."""
 
     def __iter__(self) -> Iterator[Any]:
-        """The same, but large ones are made only as they are wanted, while still in cache."""
+        """Iterates over `elements()`. Large ones are made one by one, to stay in the CPU cache."""
         return iter(self.elements())
 
     @abstractmethod
-    def take(self, indices: Indices) -> "Block": ...
+    def take(self, indices: Indices) -> "Block":
+        """A copy of the elements at `indices`. Python values in it are still shared."""
 
     @abstractmethod
     def slice(self, start: int, stop: int) -> "Block":
-        """Needs `0 <= start <= stop <= len(self)`."""
+        """A view of consecutive elements. It needs `0 <= start <= stop <= len(self)`."""
 
     @property
     @abstractmethod
@@ -51,7 +55,10 @@ class Block(ABC):
 
 @dataclass(eq=False)
 class Dense(Block):
-    """Values of one shape. `native` ones are Python numbers and lists, as JSON gives them."""
+    """Values of one shape and dtype, as the rows of one array.
+
+    With `native`, the user sees Python numbers and lists, as JSON gives them, and not NumPy's.
+    """
 
     array: Array
     native: bool = False
@@ -78,9 +85,9 @@ class Dense(Block):
 
 @dataclass(eq=False)
 class Strings(Block):
-    """Element i is `data[offsets[i]:offsets[i + 1]]`, as `str` if `text` and else as `bytes`.
+    """Text or bytes: element i is `data[offsets[i]:offsets[i + 1]]`, as `str` if `text`.
 
-    Offsets run from 0 to `len(data)`. Text is UTF-8, in which lone surrogates may stand.
+    Offsets run from 0 to `len(data)`. Text is UTF-8, and may contain lone surrogates.
     """
 
     data: NDArray[np.uint8]
@@ -108,9 +115,10 @@ class Strings(Block):
 
 @dataclass(eq=False)
 class Lists(Block):
-    """Element i is `items[offsets[i]:offsets[i + 1]]`. Offsets run from 0 to `len(items)`.
+    """Sequences of varying length: element i is `items[offsets[i]:offsets[i + 1]]`.
 
-    It is an array where the items are `Dense` and not native, and else a list.
+    Offsets run from 0 to `len(items)`. The user sees an array where the items are `Dense` and not
+    native, and otherwise a list.
     """
 
     items: Block
@@ -157,15 +165,21 @@ class Lists(Block):
 
 @dataclass(eq=False)
 class Objects(Block):
-    """Python values. `opaque` ones are of a field of mixed types, which a batch never stacks."""
+    """Arbitrary Python values in a list, such as the results of a user's function.
+
+    `opaque` marks a field of mixed types, which a batch leaves as a list and never stacks.
+    """
 
     values: list[Any]
     opaque: bool = False
     inputs: set[int] | None = None
-    """The ids of the arrays that a function made these of. One column may take over each."""
+    """The ids of the arrays that a mapped function was given (see `array_ids`).
+
+    Where the values are views of such an array, one column may use its memory without a copy.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Objects, (self.values, self.opaque)  # Ids mean nothing elsewhere.
+        return Objects, (self.values, self.opaque)  # Ids mean nothing in another process.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -184,9 +198,63 @@ class Objects(Block):
         return _size_of_all(self.values)
 
 
+class Mixed(Objects):
+    """Interleaved columns: element i is element `order[i]` of the columns laid end to end.
+
+    It acts as `Objects`, but a selection that falls in one column is a typed column again. So a
+    batch is the same whether or not elements of other types were read in the same task.
+    """
+
+    def __init__(self, columns: list[Block], order: Indices) -> None:
+        self.columns = columns
+        self.order = order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mixed, (self.columns, self.order)
+
+    @cached_property
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return list(map(list(chain.from_iterable(self.columns)).__getitem__, self.order.tolist()))
+
+    @cached_property
+    def starts(self) -> Indices:
+        return offsets_of([*map(len, self.columns)])
+
+    @property
+    def indices(self) -> list[Indices]:
+        """For each column, the indices in this block of its elements."""
+        return np.split(self.order.argsort(), self.starts[1:-1])
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def take(self, indices: Indices) -> Block:
+        sorter = self.order[indices].argsort()
+        rows, order = self.order[indices[sorter]], sorter.argsort()
+        column_of = self.starts.searchsorted(rows, "right") - 1
+        columns = [
+            self.columns[k].take(rows[slice(*column_of.searchsorted([k, k + 1]))] - self.starts[k])
+            for k in dict.fromkeys(column_of.tolist())
+        ]
+        if len(columns) > 1:
+            return Mixed(columns, order)
+        return columns[0].take(order) if columns else Objects([])
+
+    def slice(self, start: int, stop: int) -> Block:
+        return self.take(np.arange(start, stop))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns) + self.order.nbytes
+
+
 @dataclass(eq=False)
 class Nullable(Block):
-    """A field that is `NULL` or `ABSENT` somewhere. There, `values` holds any placeholder."""
+    """A field that is null or missing in some elements.
+
+    `states` has `PRESENT`, `NULL` or `ABSENT` for each. `values` holds an arbitrary placeholder
+    wherever the state is not `PRESENT`.
+    """
 
     values: Block
     states: NDArray[np.uint8]
@@ -211,7 +279,10 @@ class Nullable(Block):
 
 @dataclass(eq=False)
 class Struct(Block):
-    """Dicts, or tuples of type `kind`, whose fields are then keyed by position."""
+    """Dicts or tuples, as a column for each field. A tuple's fields are keyed by their index.
+
+    `kind` is `dict`, `tuple` or a named tuple's class.
+    """
 
     fields: dict[Any, Block]
     count: int
@@ -238,6 +309,7 @@ class Struct(Block):
         return iter(made)
 
     def each(self, change: Callable[[Block], Block], count: int) -> "Struct":
+        """Applies `change` to every column. The new columns must have `count` elements."""
         fields = {name: change(column) for name, column in self.fields.items()}
         return Struct(fields, count, self.kind)
 
@@ -253,6 +325,7 @@ class Struct(Block):
 
 
 def offsets_of(lengths: Array | list[int]) -> Indices:
+    """The running totals of `lengths`, after a leading 0: `[2, 3]` gives `[0, 2, 5]`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
@@ -301,11 +374,16 @@ def size_of(value: Any) -> int:
 
 
 def size_as_values(block: Block) -> int:
-    """Unlike `nbytes`, it depends on the elements alone, and not on the block's form."""
+    """Estimates a block's size as Python values, from at most 16 of its elements.
+
+    Unlike `nbytes`, it depends on the elements alone and not on the block's form. Shuffled orders
+    depend on the result, so the sampling must not change.
+    """
     sample = block.take(np.arange(0, len(block), len(block) // 16 + 1)).elements()
     return sum(map(size_of, sample)) * len(block) // max(len(sample), 1)
 
 
 def _size_of_all(values: list[Any]) -> int:
+    """Estimates the size of a list's items from at most 4. Orders depend on this sample too."""
     sample = values[:: len(values) // 4 + 1]
     return sum(map(size_of, sample)) * len(values) // max(len(sample), 1)

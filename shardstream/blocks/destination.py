@@ -1,4 +1,7 @@
-"""What a decoder can be told of the stages after it, to spare them a copy. It may ignore it all."""
+"""Hints that let a decoder write its output where, and how, the later stages want it.
+
+They only save a copy, so a decoder may ignore them.
+"""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -10,8 +13,8 @@ from shardstream.blocks.columns import Allocate, Array, Lists
 from shardstream.blocks.spec import Path
 
 
-class Room(NamedTuple):
-    """How `pad` is going to bring a field to its length."""
+class PadTarget(NamedTuple):
+    """How a later `pad` stage will bring a field to its length, so a decoder can do it at once."""
 
     length: int
     fill: Array
@@ -20,17 +23,21 @@ class Room(NamedTuple):
 
 
 class Destination(NamedTuple):
+    """Where a stage should allocate its output, and which fields it may pad in advance."""
+
     allocate: Allocate = np.empty
-    rooms: Mapping[Path, Room] = MappingProxyType({})
+    pad_targets: Mapping[Path, PadTarget] = MappingProxyType({})
 
 
 ANYWHERE = Destination()
+"""No hints: ordinary memory, and no padding."""
 
 
 class Prepadded(Lists):
-    """A field that was decoded into its `Room`. Only the `pad` that asked for it ever sees it.
+    """A field that the decoder has padded to its `PadTarget`.
 
-    `items` has a row for each element, and `offsets` tell the lengths that those had before.
+    Only the `pad` stage that asked for it ever sees it. Unlike in other `Lists`, `items` has one
+    padded row for each element, and `offsets` give the lengths before padding or cutting.
     """
 
     def slice(self, start: int, stop: int) -> "Prepadded":

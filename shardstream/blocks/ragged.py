@@ -1,4 +1,4 @@
-"""The public form of sequences of unequal length."""
+"""`Ragged`, the public type for a batch of sequences of unequal length."""
 
 import operator
 from collections.abc import Iterator
@@ -78,4 +78,5 @@ class Ragged:
 
 
 def as_lists(rows: Ragged) -> Lists:
+    """The same rows as a block, without a copy."""
     return Lists(Dense(np.asarray(rows.values)), np.asarray(rows.offsets, np.int64))

@@ -1,4 +1,4 @@
-"""What is known of every element of a dataset: names, dtypes and shapes."""
+"""Specs: the field names, dtypes and shapes that every element of a dataset has."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -59,6 +59,7 @@ Path: TypeAlias = tuple[Any, ...]
 
 
 def fields_of(spec: Spec, path: Path = ()) -> Iterator[tuple[Path, Field]]:
+    """Yields every leaf of a spec, with its path."""
     if isinstance(spec, Field):
         yield path, spec
         return
@@ -67,6 +68,7 @@ def fields_of(spec: Spec, path: Path = ()) -> Iterator[tuple[Path, Field]]:
 
 
 def map_fields(change: Callable[[Path, Field], Spec], spec: Spec, path: Path = ()) -> Spec:
+    """Rebuilds a spec with each leaf replaced by `change(path, leaf)`."""
     if isinstance(spec, Field):
         return change(path, spec)
     if isinstance(spec, dict):
@@ -79,5 +81,5 @@ def dotted(path: Path) -> str:
 
 
 def label(path: Path) -> str:
-    """How a message names a leaf."""
+    """Names a field for an error message: "field 'a.b'", or "the element" for an empty path."""
     return f"field {dotted(path)!r}" if path else "the element"

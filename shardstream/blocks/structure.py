@@ -1,7 +1,7 @@
 """Finding the fields and sequences of a block, whether it holds columns or Python values.
 
-Python values become columns only where they are all alike. Elsewhere `Unlike` is raised and
-`in_parts` tries smaller parts, so an element fares the same whatever its neighbours are.
+Python values become columns only where they are all alike. Elsewhere `UnlikeElements` is raised and
+`in_parts` tries smaller parts, so an element's result never depends on its neighbours.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +15,12 @@ from shardstream.blocks.columns import (
     Dense,
     Indices,
     Lists,
+    Mixed,
     Objects,
     Struct,
     offsets_of,
 )
-from shardstream.blocks.joining import join
-from shardstream.blocks.mixed import Mixed
+from shardstream.blocks.concatenate import join
 from shardstream.blocks.ragged import as_lists
 from shardstream.blocks.spec import Path
 from shardstream.blocks.values import Kind, is_native, kind_of, kinds_of, numbers, tuple_type
@@ -29,36 +29,45 @@ from shardstream.errors import ElementError
 T = TypeVar("T")
 
 
-class Unlike(Exception):
-    """The elements of a block differ in form. A single element never raises it."""
+class UnlikeElements(Exception):
+    """A block's elements differ in structure or type. A single element never raises this."""
 
 
 def in_parts(work: Callable[[Block], T], block: Block) -> list[T]:
-    """`work` on the block, with its fields found, or else on runs of like elements in turn."""
+    """Calls `work` on the structured block, halving it for as long as its elements are unlike.
+
+    Returns the result for each part, in order.
+    """
     try:
         return [work(structured(block))]
-    except Unlike:
+    except UnlikeElements:
         middle = len(block) // 2
         halves = block.slice(0, middle), block.slice(middle, len(block))
     return [result for half in halves for result in in_parts(work, half)]
 
 
 def unmixed(block: Block) -> tuple[list[Block], list[Indices]]:
-    """The block split by form, with places for `scatter`. If forms are few, that beats halving."""
+    """Splits a block by the types in its `Mixed` columns, and gives the indices for `scatter`.
+
+    Where the types are few, this is faster than the halving of `in_parts`.
+    """
     found = (leaf for _, leaf in leaves(block) if isinstance(leaf, Mixed))
     mixed = next((leaf for leaf in found if 4 * len(leaf.columns) <= len(leaf)), None)
     if mixed is None:
         return [block], [np.arange(len(block))]
-    blocks, places = [], []
-    for outer in mixed.places:
+    blocks, indices = [], []
+    for outer in mixed.indices:
         parts, inner = unmixed(block.take(outer))
         blocks += parts
-        places += [outer[at] for at in inner]
-    return blocks, places
+        indices += [outer[at] for at in inner]
+    return blocks, indices
 
 
 def structured(block: Block, top: bool = True) -> Block:
-    """The block with its dicts and tuples as `Struct`s."""
+    """Turns a block's Python dicts and tuples into `Struct`s, with a column for each field.
+
+    Raises `UnlikeElements` if their keys differ. An opaque field below the `top` is left alone.
+    """
     if isinstance(block, Struct):
         return block.each(lambda column: structured(column, top=False), len(block))
     if not isinstance(block, Objects) or (block.opaque and not top):
@@ -73,12 +82,13 @@ def structured(block: Block, top: bool = True) -> Block:
     elif kinds == {Kind.TUPLE} and len({(type(value), len(value)) for value in values}) == 1:
         keys, kind = list(range(len(first))), tuple_type(first)  # type: ignore[assignment]
     else:
-        raise Unlike
+        raise UnlikeElements
     columns = {k: Objects([value[k] for value in values], block.opaque, block.inputs) for k in keys}
     return structured(Struct(dict(columns), len(values), kind))
 
 
 def leaves(block: Block, path: Path = ()) -> Iterator[tuple[Path, Block]]:
+    """Yields every column that is not a `Struct`, with its path."""
     if not isinstance(block, Struct):
         yield path, block
         return
@@ -89,7 +99,7 @@ def leaves(block: Block, path: Path = ()) -> Iterator[tuple[Path, Block]]:
 def map_leaves(
     change: Callable[[Path, Block], Block], block: Block, count: int, path: Path = ()
 ) -> Block:
-    """The same structure over new leaves, which have `count` elements."""
+    """Rebuilds a block with each leaf replaced by `change(path, leaf)`, of `count` elements."""
     if not isinstance(block, Struct):
         return change(path, block)
     fields = {
@@ -99,7 +109,10 @@ def map_leaves(
 
 
 def sequences(leaf: Block) -> Lists | None:
-    """The leaf's values as sequences along their first axis, or None if they have none."""
+    """Views a column's values as sequences along their first axis, or gives None for scalars.
+
+    Raises `UnlikeElements` if the values differ in dtype or inner shape.
+    """
     if isinstance(leaf, Dense) and leaf.array.ndim > 1:
         count, length, *inner = leaf.array.shape
         items = Dense(leaf.array.reshape(count * length, *inner), leaf.native)
@@ -108,24 +121,24 @@ def sequences(leaf: Block) -> Lists | None:
         return leaf if isinstance(leaf, Lists) else None
     if not kinds_of(leaf.values) & {Kind.LIST, Kind.ARRAY, Kind.RAGGED}:
         return None
-    if flat := flattened(leaf.values) or _like_arrays(leaf):
+    if flat := flattened(leaf.values) or _uniform_arrays(leaf):
         return flat
     rows: list[Any] = list(map(_items, leaf.values))
-    if len({_form(row) for row in rows}) > 1:
-        raise Unlike
+    if len({_item_type(row) for row in rows}) > 1:
+        raise UnlikeElements
     return None if rows[0] is None else Lists(join(rows), offsets_of([*map(len, rows)]))
 
 
 def flattened(values: list[Any]) -> Lists | None:
-    """The quick way for plain lists of one type of number."""
+    """The fast path of `sequences` for plain lists of one type of number. None for others."""
     if (flat := _core.flatten(values)) is None:
         return None
     dtype, items, offsets = flat
     return Lists(Dense(np.frombuffer(items, dtype), True), np.frombuffer(offsets, np.int64))
 
 
-def _like_arrays(leaf: Objects) -> Lists | None:
-    """The quick way for numeric arrays of one dtype and inner shape."""
+def _uniform_arrays(leaf: Objects) -> Lists | None:
+    """The fast path of `sequences` for numeric arrays of one dtype and inner shape, or None."""
     values = leaf.values
     if set(map(type, values)) != {np.ndarray}:
         return None
@@ -134,7 +147,7 @@ def _like_arrays(leaf: Objects) -> Lists | None:
         return None
     offsets = offsets_of([*map(len, values)])
     first, base, inputs = values[0], values[0].base, leaf.inputs or set()
-    if id(base) not in inputs or values[-1].base is not base or not _core.adjoin((*values,)):
+    if id(base) not in inputs or values[-1].base is not base or not _core.are_adjacent((*values,)):
         return Lists(Dense(np.concatenate(values)), offsets)
     # Rows that a function has only reshaped still lie end to end, and need no copy.
     inputs.remove(id(base))
@@ -143,7 +156,10 @@ def _like_arrays(leaf: Objects) -> Lists | None:
 
 
 def array_ids(block: Block) -> set[int]:
-    """For `Objects.inputs`. NumPy makes the first array of a chain of views the base of all."""
+    """The ids of the arrays that own a block's memory, to recognise views of them later.
+
+    NumPy makes the first array of a chain of views the `base` of all the others.
+    """
     arrays = (leaf.array for _, leaf in leaves(block) if isinstance(leaf, Dense))
     bases = (array.base if isinstance(array.base, np.ndarray) else array for array in arrays)
     return {id(base) for base in bases if base.flags.c_contiguous}
@@ -155,6 +171,7 @@ def is_numeric(rows: Lists | None) -> bool:
 
 
 def _items(value: Any) -> Block | None:
+    """One sequence's items as a block, or None if the value is not a sequence."""
     kind = kind_of(type(value))
     if kind is Kind.RAGGED:
         return as_lists(value)
@@ -166,20 +183,25 @@ def _items(value: Any) -> Block | None:
     return Objects(value.tolist() if isinstance(value, np.ndarray) else list(value))
 
 
-def _form(items: Block | None) -> Any:
+def _item_type(items: Block | None) -> Any:
     if isinstance(items, Dense):
         return items.array.dtype, items.array.shape[1:], items.native
     return type(items)
 
 
-def from_batch(batch: Any) -> Block:
-    """The elements that lie along the first axis of a structure of arrays and lists."""
+def from_batch(batch: Any, special: Callable[[Any], Block | None] | None = None) -> Block:
+    """Turns a batch (arrays and lists, perhaps in dicts or tuples) into a block of its rows.
+
+    `special` is asked first about each part, and gives its block or None.
+    """
+    if special and (block := special(batch)) is not None:
+        return block
     kind = kind_of(type(batch))
     if kind is Kind.LIST:
         return Objects(list(batch))
     if isinstance(batch, Mapping | tuple):
         pairs = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-        fields = {key: from_batch(column) for key, column in pairs}
+        fields = {key: from_batch(column, special) for key, column in pairs}
         counts = {key: len(column) for key, column in fields.items()}
         if len(set(counts.values())) != 1:
             raise ElementError(

@@ -1,4 +1,7 @@
-"""What a user's Python value counts as. Each answer depends on that value alone."""
+"""Classifying a user's Python values, and converting them to arrays without changing them.
+
+Each answer depends on the value alone, never on the other elements of its block.
+"""
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
@@ -13,6 +16,8 @@ from shardstream.errors import ElementError
 
 
 class Kind(Enum):
+    """How a value is treated in a batch. Text, bytes, None and unknown objects are `OTHER`."""
+
     DICT = auto()
     TUPLE = auto()
     LIST = auto()
@@ -41,11 +46,15 @@ def kinds_of(values: list[Any]) -> set[Kind]:
 
 
 def tuple_type(value: Any) -> type:
+    """The class of a named tuple, or plain `tuple` for any other."""
     return type(value) if hasattr(value, "_make") else tuple
 
 
 def numbers(value: Any) -> Array | None:
-    """A number, array or evenly nested list as an array, or None if that would change it."""
+    """Converts a number, an array or an evenly nested list to an array.
+
+    Returns None if the value is not numeric, or if converting would round an integer.
+    """
     if not isinstance(value, list):
         if kind_of(type(value)) not in (Kind.ARRAY, Kind.NUMBER):
             return None
@@ -69,6 +78,7 @@ def numbers(value: Any) -> Array | None:
 
 
 def all_numbers(values: list[Any]) -> list[Array] | None:
+    """Converts each value with `numbers`, or returns None if any cannot be converted."""
     arrays = []
     for value in values:
         if (array := numbers(value)) is None:
@@ -78,7 +88,11 @@ def all_numbers(values: list[Any]) -> list[Array] | None:
 
 
 def common_dtype(arrays: list[Array]) -> "np.dtype[Any]":
-    """NumPy's choice, but for uint64 beside signed integers, which it would round to floats."""
+    """A dtype for all the arrays' values.
+
+    It is NumPy's choice, except for uint64 beside signed integers, which NumPy would round to
+    floats.
+    """
     dtypes = {array.dtype for array in arrays}
     common = np.result_type(*dtypes)
     if common.kind != "f" or any(dtype.kind == "f" for dtype in dtypes):
@@ -91,6 +105,7 @@ def common_dtype(arrays: list[Array]) -> "np.dtype[Any]":
 
 
 def concatenated(arrays: list[Array]) -> Array:
+    """Concatenates arrays in their `common_dtype`."""
     return np.concatenate(arrays, dtype=common_dtype(arrays), casting="unsafe")
 
 

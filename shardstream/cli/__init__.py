@@ -1,21 +1,28 @@
-"""The command line. Whatever goes wrong with the call, the data or the disk ends in a message."""
+"""The `shardstream` command. Each subcommand is in a `cmd_*.py`, and its docstring is its help.
+
+A wrong call, bad data or failed storage ends in a short message, and never in a traceback.
+"""
 
 import os
 import signal
 import sys
+from importlib import import_module
 
 import click
 
 from shardstream import __version__
-from shardstream.cli import cache, convert, head, index, info, messages, split, verify
+from shardstream.cli import messages
 from shardstream.errors import MissingExtraError, MissingFileError, ShardstreamError, UsageError
 
+_SUBCOMMANDS = ("index", "info", "head", "split", "verify", "convert", "cache")
+
+# Exit statuses. After a signal, shells expect 128 plus its number.
 _FAILED, _WRONG_CALL = 1, 2
 _SIGNALLED = 128
 
 
 @click.group(
-    commands=[module.command for module in (index, info, head, split, verify, convert, cache)],
+    commands=[import_module(f"{__name__}.cmd_{name}").command for name in _SUBCOMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="%(prog)s %(version)s")
@@ -33,18 +40,21 @@ def _commands() -> None:
 
 
 def main() -> int:
-    messages.listen()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))  # Cleans up.
+    """Runs the command in `sys.argv`, and returns its exit status."""
+    messages.show_warnings_and_logs()
+    # Exit by an exception, so that temporary files and workers are cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
     try:
         return _run()
     except KeyboardInterrupt:
         messages.say("Interrupted.")
         return _SIGNALLED + signal.SIGINT
     finally:
-        _drop_unwritten()
+        _discard_unwritable_output()
 
 
 def _run() -> int:
+    """Invokes the subcommand, and turns each expected error into a message and an exit status."""
     try:
         with _commands.make_context("shardstream", sys.argv[1:]) as context:
             _commands.invoke(context)
@@ -55,7 +65,7 @@ def _run() -> int:
         return _WRONG_CALL
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "shardstream"
-        messages.say(f"Error: {_complaint(error)}\n  See '{path} --help'.")
+        messages.say(f"Error: {_usage_message(error)}\n  See '{path} --help'.")
         return _WRONG_CALL
     except BrokenPipeError:
         return _SIGNALLED + signal.SIGPIPE
@@ -66,15 +76,15 @@ def _run() -> int:
     return 0
 
 
-def _complaint(error: click.UsageError) -> str:
-    """Of a missing option, click tells only the name."""
+def _usage_message(error: click.UsageError) -> str:
+    """The text of a usage error. For a missing option it adds the help, which click omits."""
     if isinstance(error, click.MissingParameter) and isinstance(error.param, click.Option):
         return f"{error.param.opts[0]} {error.param.metavar} is missing. {error.param.help}"
     return error.format_message()
 
 
-def _drop_unwritten() -> None:
-    """Python would try to write it again as it exits, and complain."""
+def _discard_unwritable_output() -> None:
+    """Drops output that cannot be flushed, or Python would try again at exit and complain."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -1,4 +1,7 @@
-"""Results, on standard output. Nothing in data or in a name can steer the terminal."""
+"""Printing results on standard output, as tables or as JSON.
+
+Everything is escaped, so that nothing in data or in a file's name can control the terminal.
+"""
 
 import json
 import re
@@ -7,23 +10,23 @@ from typing import Any
 
 import click
 
-from shardstream.manifest.manifest import Manifest
+from shardstream.manifest.manifest import StoredManifest
 
 # Control characters, line separators, the marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def plain(text: str) -> str:
-    """The escapes are JSON's, so JSON keeps its meaning."""
+def escape(text: str) -> str:
+    """Escapes the characters that a terminal would act on, as JSON does, so JSON stays valid."""
     return _UNSAFE.sub(lambda match: json.dumps(match[0], ensure_ascii=True)[1:-1], text)
 
 
 def print_json(value: Any) -> None:
-    click.echo(plain(json.dumps(value, ensure_ascii=False)).encode())
+    click.echo(escape(json.dumps(value, ensure_ascii=False)).encode())
 
 
 def print_table(rows: Iterable[Sequence[str]], align: str = "ll") -> None:
-    """`align` has an "l" or an "r" for each column. No cell is wrapped or cut."""
+    """Prints rows in columns, never wrapped or cut. `align` has "l" or "r" for each column."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -31,7 +34,7 @@ def print_table(rows: Iterable[Sequence[str]], align: str = "ll") -> None:
     columns = (Column(justify="right" if side == "r" else "left") for side in align)
     table = Table.grid(*columns, padding=(0, 2))
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(escape(cell)) for cell in row))
     console = Console(width=1 << 30)
     for segments in console.render_lines(table, pad=False):
         line = "".join(segment.text for segment in segments).rstrip()
@@ -39,13 +42,15 @@ def print_table(rows: Iterable[Sequence[str]], align: str = "ll") -> None:
 
 
 def print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    """Prints named values as a table of two columns, or as one JSON object."""
     if as_json:
         print_json(facts)
     else:
-        print_table((name.replace("_", " "), _shown(name, value)) for name, value in facts.items())
+        print_table((name.replace("_", " "), _format_fact(name, facts[name])) for name in facts)
 
 
-def facts_of(manifest: Manifest) -> dict[str, Any]:
+def manifest_facts(manifest: StoredManifest) -> dict[str, Any]:
+    """The summary of a manifest that most commands print."""
     return {
         "records": len(manifest),
         **({"corpus_records": manifest.records} if manifest.selection else {}),
@@ -58,7 +63,7 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _shown(name: str, value: int | str) -> str:
+def _format_fact(name: str, value: int | str) -> str:
     from rich.filesize import decimal
 
     if isinstance(value, str):

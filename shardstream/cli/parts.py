@@ -1,7 +1,7 @@
-"""Storing a split. A folder never holds one name's part of an old split beside another's of a new.
+"""Saving the parts of a split as manifests, for `shardstream split`.
 
-A part is stored as the chain of selections that made it, so it takes room for its members only
-where a key chose them.
+A part is stored as the selections that made it, each applied to the result of the one before. So
+its manifest lists its members only if a key (--by, --group or --stratify) chose them.
 """
 
 import os
@@ -16,98 +16,109 @@ import numpy as np
 from shardstream.blocks.columns import Indices
 from shardstream.dataset import Dataset, stage_of
 from shardstream.errors import ShardstreamError, ShardstreamWarning, UsageError
-from shardstream.indexer import copying
-from shardstream.manifest.manifest import Manifest
+from shardstream.export import copies
+from shardstream.export.lease import hold_shared_lock
+from shardstream.manifest.manifest import StoredManifest
 from shardstream.manifest.paths import MANIFEST_NAME
 from shardstream.order.selections import Listed, Selection, Span, listed
 from shardstream.stages.ordering import Part
-from shardstream.storage.writing import alone, writing
+from shardstream.storage.atomic import writing
 
 
 def path_of(folder: Path, name: str) -> Path:
     return folder / f"{name}.manifest"
 
 
-def check_places(corpus: Manifest, folder: Path, names: Collection[str]) -> None:
-    """Only an earlier split's parts may be replaced."""
+def check_overwrites(corpus: StoredManifest, folder: Path, names: Collection[str]) -> None:
+    """Raises `UsageError` if saving would overwrite anything but a part of an earlier split."""
     for path in (path_of(folder, name) for name in names):
         if path.resolve() == Path(corpus.path).resolve():
             raise UsageError(f"{path} is the source. Choose another folder, or another name.")
-        if os.path.lexists(path) and _part_at(path) is None:
+        if os.path.lexists(path) and _open_part(path) is None:
             raise UsageError(f"{path} is not a part of a split, and will not be overwritten.")
 
 
-def save(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
+def save(corpus: StoredManifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
+    """Writes each part's manifest into `folder` and, with `export`, a copy of its records.
+
+    All the old manifests of these names are removed before any new one appears. So even after a
+    crash, the folder never holds an old `train` beside a new `test`, which could share records.
+    """
     remedy = "Choose a folder that is writable and has room."
-    with writing(str(folder), remedy), alone(folder / ".split.lock"):
-        _replace(corpus, parts, folder, export)
-    _warn_of_others(corpus, folder, parts, export)
-
-
-def _replace(corpus: Manifest, parts: Mapping[str, Dataset], folder: Path, export: bool) -> None:
-    # A manifest's paths are relative to its folder, so that is where it is drafted.
-    drafts = {name: folder / f".{name}.manifest.partial" for name in parts}
-    with ExitStack() as undo:
+    # A manifest's paths are relative to its folder, so its temporary file must be there too.
+    temp_paths = {name: folder / f".{name}.manifest.partial" for name in parts}
+    lock = hold_shared_lock(folder / ".split.lock")
+    with writing(str(folder), remedy), lock, ExitStack() as undo:
         for name, ds in parts.items():
-            chain, members = _with_one_list(_chain_of(ds))
-            undo.callback(drafts[name].unlink, missing_ok=True)
-            corpus.with_selection(drafts[name], [link.stored() for link in chain], members)
+            selections, members = _with_one_list(_selections_of(ds))
+            undo.callback(temp_paths[name].unlink, missing_ok=True)
+            corpus.with_selection(temp_paths[name], [one.stored() for one in selections], members)
             if export:
                 new = not (folder / name / MANIFEST_NAME).exists()
-                copying.export(corpus, _members(chain), folder / name)
+                copies.export(corpus, _members(selections), folder / name)
                 if new:
-                    undo.callback(shutil.rmtree, folder / name)
+                    undo.callback(shutil.rmtree, folder / name, ignore_errors=True)
         for name in parts:
             path_of(folder, name).unlink(missing_ok=True)
-        for name, draft in drafts.items():
-            undo.callback(draft.rename(path_of(folder, name)).unlink)
+        for name, temp_path in temp_paths.items():
+            undo.callback(temp_path.rename(path_of(folder, name)).unlink)
         undo.pop_all()
+    _warn_of_old_parts(corpus, folder, parts, export)
 
 
-def _chain_of(ds: Dataset) -> list[Selection]:
-    """From the corpus outwards."""
-    stage, chain = stage_of(ds, "split"), []
+def _selections_of(ds: Dataset) -> list[Selection]:
+    """The selections that lead from the corpus to this part, in the order they were made."""
+    stage, selections = stage_of(ds, "split"), []
     while isinstance(stage, Part):
-        chain.append(stage.selection)
+        selections.append(stage.selection)
         stage = stage.input
-    return chain[::-1]
+    return selections[::-1]
 
 
-def _members(chain: Sequence[Selection]) -> Indices:
-    positions = np.arange(chain[-1].count, dtype=np.int64)
-    for selection in reversed(chain):
+def _members(selections: Sequence[Selection]) -> Indices:
+    """The positions that remain after all the selections, counted in the first one's input."""
+    positions = np.arange(selections[-1].count, dtype=np.int64)
+    for selection in reversed(selections):
         positions = selection(positions)
     return positions
 
 
-def _with_one_list(chain: list[Selection]) -> tuple[list[Selection], Indices | None]:
-    """An equal chain that lists members at most once, as a manifest can, and those members."""
-    lists = [at for at, selection in enumerate(chain) if isinstance(selection, Listed)]
+def _with_one_list(selections: list[Selection]) -> tuple[list[Selection], Indices | None]:
+    """Merges the `Listed` selections into one, since a manifest can store only one list.
+
+    Returns selections with the same result, and the members of that list if there is one.
+    """
+    lists = [at for at, selection in enumerate(selections) if isinstance(selection, Listed)]
     if not lists:
-        return chain, None
+        return selections, None
     first, last = lists[0], lists[-1]
-    one = listed(chain[first].total, _members(chain[first : last + 1]))
-    # The key of a later split depends on the chain's length.
+    one = listed(selections[first].total, _members(selections[first : last + 1]))
+    # A later split's random key depends on the number of selections, so keep that the same.
     fillers = [Span(one.count, one.count, 0)] * (last - first)
-    return [*chain[:first], one, *fillers, *chain[last + 1 :]], one.members
+    return [*selections[:first], one, *fillers, *selections[last + 1 :]], one.members
 
 
-def _part_at(path: Path) -> Manifest | None:
+def _open_part(path: Path) -> StoredManifest | None:
+    """The manifest at `path` if it is a part of a split, and otherwise None."""
     try:
-        manifest = Manifest(str(path))
+        manifest = StoredManifest(str(path))
     except ShardstreamError:
         return None
     return manifest if manifest.selection else None
 
 
-def _is_part_of(corpus: Manifest, path: Path) -> bool:
-    part = _part_at(path)
+def _is_part_of(corpus: StoredManifest, path: Path) -> bool:
+    """Whether `path` is a part that was split from the same records as `corpus`."""
+    part = _open_part(path)
     if part is None or part.selection[: len(corpus.selection)] != corpus.selection:
         return False
     return not {file.path for file in part.files}.isdisjoint(file.path for file in corpus.files)
 
 
-def _warn_of_others(corpus: Manifest, folder: Path, names: Collection[str], export: bool) -> None:
+def _warn_of_old_parts(
+    corpus: StoredManifest, folder: Path, names: Collection[str], export: bool
+) -> None:
+    """Warns of parts and exports that an earlier split of this corpus left in `folder`."""
     known = {Path(corpus.path), *(path_of(folder, name) for name in names)}
     others = [path for path in set(folder.glob("*.manifest")) - known if _is_part_of(corpus, path)]
     if not export:

@@ -9,7 +9,8 @@ class Stats:
 
     The first batch took `startup` seconds. `seconds` is the time spent inside epochs since then, of
     which the trainer `waited` for batches. `stages` has each stage's own seconds, summed over the
-    workers, and `worker_use` is the share of the time for which they were busy.
+    workers, and `worker_use` is the share of the time for which they were busy. `errors` counts the
+    elements that `on_error` has skipped or replaced.
 
     >>> loader = ss.Loader(ss.from_items(range(100)).batch(10), workers=0)
     >>> batches = list(loader)
@@ -28,6 +29,7 @@ class Stats:
     bytes_decoded: int
     bytes_fetched: int
     restarts: int
+    errors: int = 0
 
     @property
     def bottleneck(self) -> str:
@@ -57,28 +59,25 @@ class Stats:
         return f"{slowest}. Add workers{f', or {remedy}' if remedy else ''}."
 
     def __str__(self) -> str:
-        total = sum(self.stages.values()) or 1
-        rows = [(name, f"{s:.2f} s", f"{s / total:.0%}") for name, s in self.stages.items()]
-        rows.append(
-            ("trainer waited", f"{self.waited:.2f} s", f"{self.waited / (self.seconds or 1):.0%}")
-        )
+        """A table of the stages' time and the bytes moved, and then the bottleneck."""
+        total = sum(self.stages.values())
+        rows = [_time_row(name, seconds, total) for name, seconds in self.stages.items()]
+        rows.append(_time_row("trainer waited", self.waited, self.seconds))
         if self.workers:
-            rows.append(
-                (
-                    f"{self.workers} workers, {self.restarts} restarts",
-                    "busy",
-                    f"{self.worker_use:.0%}",
-                )
-            )
-        moved = {
-            "read": self.bytes_read,
-            "decoded": self.bytes_decoded,
-            "fetched": self.bytes_fetched,
-        }
-        rows += [(name, f"{count / 1e6:,.1f} MB", "") for name, count in moved.items() if count]
+            workers = f"{self.workers} workers, {self.restarts} restarts"
+            rows.append((workers, "busy", f"{self.worker_use:.0%}"))
+        for name in "read", "decoded", "fetched":
+            if count := getattr(self, f"bytes_{name}"):
+                rows.append((name, f"{count / 1e6:,.1f} MB", ""))
+        if self.errors:
+            rows.append(("failed elements", f"{self.errors:,}", ""))
         width = max(len(row[0]) for row in rows)
         table = [
             f"{name:<{width}}  {value:>12}  {share:>4}".rstrip() for name, value, share in rows
         ]
         title = f"{self.steps:,} steps in {self.seconds:.2f} s, after {self.startup:.2f} s to start"
         return "\n".join([title, *table, f"Bottleneck: {self.bottleneck}"])
+
+
+def _time_row(name: str, seconds: float, total: float) -> tuple[str, str, str]:
+    return name, f"{seconds:.2f} s", f"{seconds / (total or 1):.0%}"

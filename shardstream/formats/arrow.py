@@ -1,212 +1,232 @@
-"""Arrow's columns as surveys and as blocks.
+"""The Arrow format: IPC streams and files, which Feather and `datasets`' `save_to_disk` write.
 
-Numbers, text, bytes, lists of those and structs that are never null stay columns. Any other field
-is what `to_pylist` gives. Buffers are read directly, since pyarrow's own conversions load pandas.
+A section is one or more whole record batches. If they are uncompressed and hold their values as
+the spec has them, rows are gathered straight from the file. Otherwise the section is unpacked into
+the cache, as Parquet's are.
 
-A survey is a tree. A node has the `count` of its values that are not null and their `kinds`; for
-lists also `lengths` and `items`, and for structs `fields`.
+A file's context has its "schema" message, whether it has a "footer", and whether it can be read
+"in_place". "dtypes" are those of its numeric leaves. "dictionaries" has the start, stop, id, delta
+flag and checksum of each dictionary message, since a section needs some that lie outside it.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
-from shardstream.blocks.columns import (
-    ABSENT,
-    NULL,
-    Array,
-    Block,
-    Dense,
-    Indices,
-    Lists,
-    Nullable,
-    Objects,
-    Strings,
-    Struct,
+from shardstream import _core
+from shardstream.blocks.columns import Indices
+from shardstream.blocks.spec import Spec, fields_of
+from shardstream.errors import BadFileError, MissingExtraError
+from shardstream.formats import ipc_messages
+from shardstream.formats.interface import (
+    SHARD_BYTES,
+    Context,
+    Section,
+    SectionData,
+    Survey,
+    TableScan,
 )
-from shardstream.blocks.spec import Field, Path, Spec, fields_of, label
-from shardstream.errors import BadFileError
-from shardstream.formats.base import Survey
-from shardstream.formats.widening import common_dtype, lengths_of, spread, widest
+from shardstream.formats.ipc_messages import DICTIONARY, RECORD_BATCH, Contents, Message, damaged
 
-_NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-_KINDS = {
-    **{pa.from_numpy_dtype(np.dtype(name)).id: name for name in _NUMBERS.split()},
-    **{kind.id: "str" for kind in (pa.string(), pa.large_string(), pa.string_view())},
-    **{kind.id: "bytes" for kind in (pa.binary(), pa.large_binary(), pa.binary_view())},
-    **{kind(pa.null()).id: "list" for kind in (pa.list_, pa.large_list)},
-    pa.binary(1).id: "bytes",
-    pa.list_(pa.null(), 1).id: "list",
-    pa.struct([]).id: "struct",
-}
+try:
+    import pyarrow as pa
 
+    from shardstream.formats import arrow_arrays, arrow_survey
+    from shardstream.formats.arrow_leaves import Leaves, MappedBatch, leaves_of
+    from shardstream.formats.arrow_numbers import FieldGroups, addresses_in_columns
+    from shardstream.formats.arrow_tables import ArrowTable, with_index, written_subset
+except ImportError as error:
+    raise MissingExtraError('Arrow needs pyarrow: pip install "shardstream[parquet]".') from error
 
-def survey(schema: Any, batches: Iterable[Any]) -> Survey:
-    root = _survey(pa.nulls(0, pa.struct(schema)))
-    for batch in batches:
-        batch.validate(full=True)
-        root = merge([root, _survey(batch.to_struct_array())])
-    return root
+# Every process that reads a record batch in place has to open it, so tiny ones are joined instead.
+_MIN_BATCH_BYTES = 4096
 
 
-def _survey(array: Any) -> Survey:
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    kind, count = _KINDS.get(array.type.id, "object"), len(array) - array.null_count
-    node = {"count": count, "kinds": {kind: count}}
-    if kind == "list":
-        lengths = array.value_lengths().drop_null().cast(pa.int64())
-        distinct, counts = np.unique(_buffer(lengths, np.int64, len(lengths)), return_counts=True)
-        node["lengths"] = spread(zip(distinct.tolist(), counts.tolist(), strict=True))
-        node["items"] = _survey(array.flatten())
-    elif kind == "struct":
-        fields = zip(array.type, array.flatten(), strict=True)
-        node["fields"] = {field.name: _survey(child) for field, child in fields}
-    return node
+@dataclass(frozen=True)
+class Arrow(ArrowTable):
+    """Each row is a record, and a section is one or more whole record batches."""
 
+    name = "arrow"
 
-def merge(nodes: Sequence[Survey]) -> Survey:
-    kinds: Counter[str] = Counter()
-    fields: dict[str, list[Survey]] = {}
-    for node in nodes:
-        kinds.update(node["kinds"])
-        for name, child in node.get("fields", {}).items():
-            fields.setdefault(name, []).append(child)
-    merged = {"count": kinds.total(), "kinds": dict(kinds)}
-    if fields:
-        merged["fields"] = {name: merge(children) for name, children in fields.items()}
-    if lists := [node for node in nodes if "items" in node]:
-        merged["lengths"] = widest(node["lengths"] for node in lists)
-        merged["items"] = merge([node["items"] for node in lists])
-    return merged
+    def scan_batches(self, file: BinaryIO, size: int) -> tuple[TableScan, Any]:
+        """Validates every record batch, and works out whether they can be read in place."""
+        found = ipc_messages.contents(file, size)
+        head = arrow_arrays.hide_extensions(found.schema)
+        reader = _decoder(head, (_read(file, *message[:2]) for message in found.messages))
+        schema = reader.schema
+        survey = arrow_survey.survey(schema, arrow_arrays.joined(_validated(reader)))
+        dictionaries = [
+            [*one[:2], one.dictionary, one.delta, _core.crc32c(_read(file, *one[:2]))]
+            for one in found.messages
+            if one.kind == DICTIONARY
+        ]
+        # Serialising the schema again would lose the byte order and the dictionaries' ids.
+        if found.little_endian and not dictionaries:
+            head = schema.remove_metadata().serialize().to_pybytes()
+        context = {
+            "schema": head,
+            "footer": found.has_footer,
+            "in_place": _suits_mapping(found, schema, size),
+            "dtypes": _dtypes(arrow_survey.spec(survey)),
+            "dictionaries": dictionaries,
+        }
+        if context["in_place"]:
+            survey["in_place"] = context["dtypes"]
+        return TableScan(_sections(found.messages), survey, context), schema
 
+    def merge(self, surveys: Sequence[Survey]) -> Survey:
+        """Also keeps "in_place" if every file can be read in place, and all have its dtypes."""
+        merged, dtypes = super().merge(surveys), [one.get("in_place") for one in surveys]
+        if dtypes and dtypes[0] is not None and dtypes.count(dtypes[0]) == len(dtypes):
+            merged["in_place"] = dtypes[0]
+        return merged
 
-def spec(root: Survey) -> Spec:
-    return {name: _spec(node, root["count"]) for name, node in root.get("fields", {}).items()}
+    def all_in_place(self, survey: Survey) -> bool:
+        return "in_place" in survey
 
+    def is_packed(self, context: Context, spec: Spec) -> bool:
+        own, wanted = context["dtypes"], _dtypes(spec)
+        widened = any(own.get(path, dtype) != dtype for path, dtype in wanted.items())
+        return widened or not context["in_place"]
 
-def _spec(node: Survey, expected: int) -> Spec:
-    # The type of a column with no values is whatever its writer guessed, so it counts last.
-    kinds = {kind for kind, count in node["kinds"].items() if count} or set(node["kinds"])
-    nullable = node["count"] < expected
-    if kinds == {"struct"} and not nullable:
-        return spec(node)
-    if kinds == {"list"}:
-        lengths = lengths_of(node["lengths"])
-        item = _spec(node["items"], lengths.total)
-        if isinstance(item, Field) and item.dtype is not object and not item.nullable:
-            fixed = lengths.shortest == lengths.longest and not nullable
-            size = lengths.longest if fixed else None
-            return Field(item.dtype, (size, *item.shape), nullable, lengths)
-    elif kinds in ({"str"}, {"bytes"}):
-        return Field(str if "str" in kinds else bytes, (), nullable)
-    elif kinds <= set(_NUMBERS.split()):
-        dtype = common_dtype([np.dtype(kind) for kind in kinds])
-        return Field(object if dtype is None else dtype, (), nullable)
-    return Field(object, (), nullable)
+    def mapped_batches(
+        self, part: SectionData, spec: Spec, fields: FieldGroups
+    ) -> Iterator[MappedBatch]:
+        if self.is_packed(part.context, spec):
+            yield from super().mapped_batches(part, spec, fields)
+            return
+        batches = _validated(_decoder(part.context["schema"], [part.data]), full=False)
+        indices = None
+        for batch in with_index(batches, part.context, part.section):
+            indices = fields.indices_in(batch.schema) if indices is None else indices
+            addresses = addresses_in_columns(batch, indices)
+            yield MappedBatch(leaves_of(batch, fields.others), addresses, batch)
 
-
-def joined(batches: list[Any]) -> list[Any]:
-    """As few batches as can hold these rows."""
-    if len(batches) < 2 or not batches[0].num_columns:
-        return batches
-    return list(pa.Table.from_batches(batches).combine_chunks().to_batches())
-
-
-def pack(batch: Any, spec: Spec) -> memoryview:
-    """An IPC stream of the leaves of `spec` that the batch has."""
-    columns = {}
-    for path, field in fields_of(spec):
-        if (array := _leaf(batch, path)) is not None:
-            columns[repr(path)] = array if field.dtype is object else _cast(array, field)
-    leaves = pa.record_batch(list(columns.values()), names=list(columns))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, leaves.schema) as writer:
-        writer.write_batch(leaves)
-    return memoryview(sink.getvalue()).cast("B")
-
-
-def _leaf(batch: Any, path: Path) -> Any:
-    if path[0] not in batch.schema.names:
-        return None
-    array = batch.column(path[0])
-    for name in path[1:]:
-        if array.type.get_field_index(name) < 0:
-            return None
-        array = array.field(name)
-    return array
-
-
-def _cast(array: Any, field: Field) -> Any:
-    kind = _type_of(field)
-    return pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
-
-
-def _type_of(field: Field) -> Any:
-    if field.dtype is str or field.dtype is bytes:
-        kind = pa.large_string() if field.dtype is str else pa.large_binary()
-    else:
-        kind = pa.null() if field.dtype is object else pa.from_numpy_dtype(field.dtype)
-    for _ in field.shape:
-        kind = pa.large_list(kind)
-    return kind
-
-
-def pick(stream: memoryview, rows: Indices, spec: Spec) -> Block:
-    """These rows of what `pack` gave."""
-    batch = pa.ipc.open_stream(pa.py_buffer(stream)).read_next_batch()
-    indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
-    taken = batch.take(indices) if batch.num_columns else batch
-    return _block(dict(zip(taken.schema.names, taken.columns, strict=True)), len(rows), spec, ())
-
-
-def _block(leaves: dict[str, Any], count: int, spec: Spec, path: Path) -> Block:
-    if isinstance(spec, dict):
-        fields = {name: _block(leaves, count, part, (*path, name)) for name, part in spec.items()}
-        return Struct(fields, count)
-    assert isinstance(spec, Field)
-    absent = repr(path) not in leaves
-    array = pa.nulls(count, _type_of(spec)) if absent else leaves[repr(path)]
-    values = _objects(array, path) if spec.dtype is object else _values(array, spec, spec.shape)
-    if not spec.nullable:
-        return values
-    return Nullable(values, _bits(array.is_null()) * np.uint8(ABSENT if absent else NULL))
-
-
-def _objects(array: Any, path: Path) -> Objects:
-    try:
-        return Objects(array.to_pylist(), opaque=True)
-    except (ValueError, OverflowError) as error:
-        raise BadFileError(
-            f"{label(path)} has a value that Python cannot hold. Leave it out with fields=. "
-            f"pyarrow says: {error}"
-        ) from error
-
-
-def _values(array: Any, field: Field, shape: tuple[int | None, ...]) -> Block:
-    if field.numeric and not shape:
-        numbers = (
-            _bits(array) if field.dtype == np.bool_ else _buffer(array, field.dtype, len(array))
+    def read_leaves(
+        self, file: BinaryIO, section: Section, spec: dict[str, Spec], context: Context
+    ) -> Iterator[Leaves]:
+        """Decodes the section's messages, after the dictionaries that they rely on."""
+        inside = (
+            _read(file, *message[:2])
+            for message in ipc_messages.messages_between(file, section.start, section.stop)
+            if message.kind == RECORD_BATCH or not context["footer"]
         )
-        return Dense(numbers, native=True)
-    offsets = _buffer(array, np.int64, len(array) + 1)
-    if not shape:
-        data = np.frombuffer(array.buffers()[2] or bytearray(), np.uint8, offsets[-1])
-        return Strings(data, offsets, field.dtype is str)
-    items = _values(array.values.slice(0, offsets[-1]), field, shape[1:])
-    if shape[0] is None or not isinstance(items, Dense):
-        return Lists(items, offsets)
-    return Dense(items.array.reshape(len(array), shape[0], *items.array.shape[1:]), native=True)
+        messages = chain(_dictionaries(file, context, section), inside)
+        # Columns that are left out are not decompressed. Naming none would mean all.
+        names = _decoder(context["schema"], ()).schema.names
+        columns = [number for number, name in enumerate(names) if name in spec] or [0][: len(names)]
+        batches = arrow_arrays.joined(_validated(_decoder(context["schema"], messages, columns)))
+        batches = chain.from_iterable(map(arrow_arrays.split_if_huge, batches))
+        return (leaves_of(batch, spec) for batch in with_index(batches, context, section))
+
+    def subset(self, file: BinaryIO, context: Context, rows: Indices) -> Iterator[bytes]:
+        """Writes a stream for a stream and a file for a file, compressed if the source is."""
+        found = ipc_messages.contents(file, file.seek(0, 2))
+        head = arrow_arrays.hide_extensions(found.schema)
+        compressed = any(message.compressed for message in found.messages)
+        options = pa.ipc.IpcWriteOptions(compression="zstd" if compressed else None)
+        new = pa.ipc.new_file if found.has_footer else pa.ipc.new_stream
+        with self.naming_damage():
+            reader = _decoder(head, (_read(file, *message[:2]) for message in found.messages))
+            batches = with_index(_validated(reader), context, None)
+            parts = written_subset(batches, rows, lambda *to: new(*to, options=options))
+            # The schema is in the first message, and again in the last part if that is a footer.
+            part, length_at = next(parts), 12 if found.has_footer else 4
+            stop = length_at + 4 + int.from_bytes(part[length_at : length_at + 4], "little")
+            part = arrow_arrays.show_extensions(part[:stop]) + part[stop:]
+            for following in parts:
+                yield part
+                part = following
+            yield arrow_arrays.show_extensions(part)
 
 
-def _buffer(array: Any, dtype: Any, count: int) -> Array:
-    """A copy of the values, or offsets, of an array that is no slice of another."""
-    return np.frombuffer(array.buffers()[1] or b"", dtype, count).copy()
+class _Concatenation:
+    """A file for pyarrow that reads through buffers which each hold whole messages."""
+
+    closed = False
+
+    def __init__(self, buffers: Iterable[Any]) -> None:
+        self._buffers, self._rest = iter(buffers), memoryview(b"")
+
+    def read(self, count: int) -> memoryview:
+        if count and not self._rest:
+            self._rest = memoryview(next(self._buffers, b""))
+        part, self._rest = self._rest[:count], self._rest[count:]
+        return part
 
 
-def _bits(array: Any) -> Array:
-    packed = _buffer(array, np.uint8, (len(array) + 7) // 8)
-    return np.unpackbits(packed, count=len(array), bitorder="little").view(np.bool_)
+def _decoder(schema: bytes, messages: Iterable[Any], columns: list[int] | None = None) -> Any:
+    """pyarrow's reader of these messages. Uncompressed batches refer to the messages' memory."""
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
+    source = pa.PythonFile(_Concatenation(chain([schema], messages)), "r")
+    return pa.ipc.open_stream(source, options=options)
+
+
+def _validated(batches: Iterable[Any], full: bool = True) -> Iterator[Any]:
+    """Checks each batch before anything follows its offsets: in `full`, or only buffers' sizes."""
+    for batch in batches:
+        batch.validate(full=full)
+        yield batch
+
+
+def _read(file: BinaryIO, start: int, stop: int) -> memoryview:
+    """Reads a message a part at a time, so that a huge one is in memory only once."""
+    data = np.empty(stop - start, np.uint8).data
+    file.seek(start)
+    for at in range(0, len(data), SHARD_BYTES):
+        count = min(SHARD_BYTES, len(data) - at)
+        if len(part := file.read(count)) < count:
+            raise damaged("it ends too soon")
+        data[at : at + count] = part
+    return data
+
+
+def _dictionaries(file: BinaryIO, context: Context, section: Section) -> Iterator[memoryview]:
+    """Reads the dictionaries in force where a section starts. Its checksum does not cover them."""
+    in_force: dict[int, list[tuple[int, int, int]]] = {}
+    for start, stop, number, delta, checksum in context["dictionaries"]:
+        if context["footer"] or start < section.start:
+            if not delta:
+                in_force[number] = []
+            in_force.setdefault(number, []).append((start, stop, checksum))
+    for start, stop, checksum in sorted(chain.from_iterable(in_force.values())):
+        if _core.crc32c(data := _read(file, start, stop)) != checksum:
+            raise BadFileError("its dictionaries are not the ones that were indexed.")
+        yield data
+
+
+def _sections(messages: list[Message]) -> list[Section]:
+    """Gathers adjacent messages into sections of at least `SHARD_BYTES` once decoded.
+
+    Each section decodes the dictionaries again, so it is also at least as large as they are.
+    """
+    sections, start, stop, rows, decoded = [], 0, 0, 0, 0
+    dictionary_bytes: dict[int, int] = {}
+    for message in sorted(messages):
+        full = rows and decoded >= max(SHARD_BYTES, sum(dictionary_bytes.values()))
+        if full or message.start != stop:
+            sections.append(Section(start, stop, rows))
+            start, rows, decoded = message.start, 0, 0
+        stop, rows, decoded = message.stop, rows + message.rows, decoded + message.decoded_bytes
+        if message.kind == DICTIONARY:
+            before = dictionary_bytes.get(message.dictionary, 0) if message.delta else 0
+            dictionary_bytes[message.dictionary] = before + message.decoded_bytes
+    return [section for section in (*sections, Section(start, stop, rows)) if section.rows]
+
+
+def _suits_mapping(found: Contents, schema: Any, size: int) -> bool:
+    """Whether a file's record batches can be opened cheaply, and with no copy."""
+    fields = chain.from_iterable(map(arrow_arrays.fields_within, schema))
+    return (
+        found.little_endian
+        and len(found.messages) <= 16 + size // _MIN_BATCH_BYTES
+        and not any(message.compressed for message in found.messages)
+        and not any(map(arrow_arrays.needs_copy, fields))
+    )
+
+
+def _dtypes(spec: Spec) -> dict[str, str]:
+    return {repr(path): str(field.dtype) for path, field in fields_of(spec) if field.numeric}

@@ -1,4 +1,7 @@
-"""Dicts as TFRecord Examples: integers become int64, floats float32, and text UTF-8 bytes."""
+"""Encoding dicts as TFRecord files of `tf.train.Example`, without TensorFlow or protobuf.
+
+Integers become int64, floats float32, and text UTF-8 bytes.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +21,7 @@ def encode(elements: list[Any]) -> bytes:
 
 
 def _framed(payload: bytes) -> bytes:
+    """One TFRecord record: the length and the payload, each followed by its checksum."""
     length = len(payload).to_bytes(8, "little")
     return b"".join((length, _masked_crc(length), payload, _masked_crc(payload)))
 
@@ -38,6 +42,7 @@ def _example(element: Any) -> bytes:
 
 
 def _feature(name: str, value: Any) -> bytes:
+    """Encodes one field as a `Feature` message. Refuses numbers that the cast would change."""
     if value is None or (isinstance(value, list) and not value):
         return b""  # A feature of no kind, which agrees with whatever the other records hold.
     items = value if isinstance(value, list) else [value]
@@ -48,18 +53,18 @@ def _feature(name: str, value: Any) -> bytes:
     if array is None or array.ndim > 1 or array.dtype.kind not in "biuf":
         raise TypeError(f"field {name!r} is not a number, text, bytes or a flat sequence of those")
     floats = array.dtype.kind == "f"
+    dtype = np.dtype("<f4" if floats else np.int64)
     with np.errstate(over="ignore"):
-        held = array.astype("<f4" if floats else np.int64).reshape(-1)
-    if not np.array_equal(held, array.reshape(-1), equal_nan=floats):
-        raise ValueError(
-            f"field {name!r} would change as {held.dtype}: cast it first to allow that"
-        )
+        stored = array.astype(dtype).reshape(-1)
+    if not np.array_equal(stored, array.reshape(-1), equal_nan=floats):
+        raise ValueError(f"field {name!r} would change as {dtype}: cast it first to allow that")
     if floats:
-        return _field(_FLOAT_LIST, _field(1, held.tobytes()))
-    return _field(_INT64_LIST, _field(1, _varints(held)))
+        return _field(_FLOAT_LIST, _field(1, stored.tobytes()))
+    return _field(_INT64_LIST, _field(1, _varints(stored)))
 
 
 def _varints(values: Array) -> bytes:
+    """Encodes int64 values as protobuf varints: 7 bits in each byte, lowest first."""
     rests = values.view(np.uint64)[:, None] >> _SHIFTS
     needed = rests != 0
     needed[:, 0] = True
@@ -69,6 +74,7 @@ def _varints(values: Array) -> bytes:
 
 
 def _field(number: int, body: bytes) -> bytes:
+    """A length-delimited protobuf field with this field number."""
     head, length = [number << 3 | 2], len(body)
     while length > 0x7F:
         head.append(length & 0x7F | 0x80)

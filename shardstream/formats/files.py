@@ -1,4 +1,4 @@
-"""Whole files: each is one record, of its path and its bytes."""
+"""The files format, for corpora with one image, sound or document in each file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,17 @@ from typing import BinaryIO
 
 from shardstream.blocks.columns import Block, Indices, Objects, Struct
 from shardstream.blocks.spec import Field, Spec
-from shardstream.formats.base import Part, Section, Survey, Table, TableFormat
+from shardstream.formats.interface import Section, SectionData, Survey, TableFormat, TableScan
 
 
 @dataclass(frozen=True)
 class Files(TableFormat):
+    """Each whole file is one record: `{"path": its path, "data": its bytes}`."""
+
     name = "files"
 
-    def scan(self, file: BinaryIO, size: int) -> Table:
-        return Table([Section(0, size, 1)], None)
+    def scan(self, file: BinaryIO, size: int) -> TableScan:
+        return TableScan([Section(0, size, 1)], None)
 
     def merge(self, surveys: Sequence[Survey]) -> Survey:
         return None
@@ -22,7 +24,7 @@ class Files(TableFormat):
     def spec(self, survey: Survey) -> Spec:
         return {"path": Field(str), "data": Field(bytes)}
 
-    def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:
+    def decode(self, part: SectionData, rows: Indices, spec: Spec) -> Block:
         assert isinstance(spec, dict)
         record = {name: part.path if name == "path" else bytes(part.data) for name in spec}
         columns = {name: Objects([value] * len(rows)) for name, value in record.items()}

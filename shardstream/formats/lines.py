@@ -1,4 +1,4 @@
-"""What text and JSON Lines share. A line ends at LF or CRLF, and nowhere else."""
+"""Helpers for the formats made of lines of text. A line ends at LF or CRLF, and nowhere else."""
 
 import codecs
 import re
@@ -6,11 +6,14 @@ import re
 from shardstream.errors import BadFileError
 
 _LINE_END = re.compile(b"\n")
-_SMALL_BYTE = re.compile(b"[\0-\7]")
+_SMALL_BYTES = bytes(range(8))
 
 
 def text_start(head: bytes) -> int:
-    """Where a file's text begins. Refuses UTF-16 and UTF-32, which can pass for UTF-8."""
+    """The offset at which a file's text begins, after any UTF-8 byte-order mark.
+
+    Raises `BadFileError` for UTF-16 and UTF-32, which could otherwise pass for UTF-8.
+    """
     if head.startswith(codecs.BOM_UTF8):
         return len(codecs.BOM_UTF8)
     if encoding := _wide_encoding(head[:4096]):
@@ -29,17 +32,20 @@ def check_line_ends(head: bytes) -> None:
 
 
 def next_line(data: memoryview) -> int | None:
+    """The offset just after the first line end in `data`, or None if it has none."""
     found = _LINE_END.search(data)
     return found.end() if found else None
 
 
 def _wide_encoding(sample: bytes) -> str | None:
+    """The UTF-16 or UTF-32 encoding that a file's first bytes seem to be in, or None."""
     if sample.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    # Without a mark it shows in the high bytes: zero for a line end, and small for any alphabet.
-    if not _SMALL_BYTE.search(sample):
+    # With no byte-order mark, look at the high byte of each character: it is zero for a line end,
+    # and small for the letters of any alphabet.
+    if len(sample.translate(None, _SMALL_BYTES)) == len(sample):
         return None
     feeds = sample.count(b"\n")
     for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be":

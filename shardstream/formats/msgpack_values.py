@@ -28,15 +28,21 @@ _TUPLE = msgpack.ExtType(_CODE, _MARK + b"t")
 
 
 def pack(values: Iterable[Any]) -> bytes:
-    """Raises TypeError or ValueError for a value that would not come back the same."""
-    packer = msgpack.Packer(default=_extend, strict_types=True, unicode_errors="surrogatepass")
+    """Encodes values as consecutive MessagePack objects.
+
+    Raises TypeError or ValueError for a value that would not be read back the same.
+    """
+    packer = msgpack.Packer(
+        default=_to_extension, strict_types=True, unicode_errors="surrogatepass"
+    )
     return b"".join(map(packer.pack, values))
 
 
 def unpack(data: bytes | memoryview) -> Any:
+    """Decodes one MessagePack object, restoring its arrays, tuples and large integers."""
     return msgpack.unpackb(
         data,
-        ext_hook=_restore,
+        ext_hook=_from_extension,
         list_hook=lambda items: tuple(items[1:]) if items and items[0] is _TUPLE else items,
         strict_map_key=False,
         unicode_errors="surrogatepass",
@@ -45,7 +51,10 @@ def unpack(data: bytes | memoryview) -> Any:
 
 @lru_cache(256)
 def layout_of(dtype: "np.dtype[Any]", row: tuple[int, ...] | None) -> str:
-    """What comes before the line feed. `row` is the shape less its first axis, if it has one."""
+    """The text that describes a stored array: everything before the extension's line feed.
+
+    `row` is the array's shape without its first axis, or None for a scalar.
+    """
     axes = "".join(f"\t{length}" for length in row or ())
     layout = f"{MARK}{'s' if row is None else 'a'}{npy.dtype_to_descr(dtype)}{axes}"
     if dtype.hasobject or parse_layout(layout)[0] != dtype:
@@ -55,7 +64,7 @@ def layout_of(dtype: "np.dtype[Any]", row: tuple[int, ...] | None) -> str:
 
 @lru_cache(256)
 def parse_layout(layout: str) -> tuple["np.dtype[Any]", tuple[int, ...]]:
-    """The dtype, and the shape of a row. Raises ValueError."""
+    """The dtype and row shape in what `layout_of` gave. Raises ValueError if it is damaged."""
     spelling, *axes = layout[4:].split("\t")
     try:
         descr: Any = ast.literal_eval(spelling) if spelling[0] == "[" else spelling
@@ -67,7 +76,8 @@ def parse_layout(layout: str) -> tuple["np.dtype[Any]", tuple[int, ...]]:
     return dtype, tuple(map(int, axes))
 
 
-def _extend(value: Any) -> Any:
+def _to_extension(value: Any) -> Any:
+    """Converts a value that MessagePack has no type for, as the packer's `default` hook."""
     cls: type = type(value)
     kind = kind_of(cls)
     if isinstance(value, np.str_ | np.bytes_):
@@ -90,7 +100,8 @@ def _extend(value: Any) -> Any:
     )
 
 
-def _restore(code: int, data: bytes) -> Any:
+def _from_extension(code: int, data: bytes) -> Any:
+    """Decodes our extension type, as the unpacker's `ext_hook`. Others stay `ExtType`s."""
     letter = data[3:4] if code == _CODE and data.startswith(_MARK) else b""
     if not letter:
         return msgpack.ExtType(code, data)

@@ -1,7 +1,4 @@
-"""NumPy's .npy files: a record is one row of the first axis, in this machine's byte order.
-
-Files may differ in the length of a row, and in dtype where a common one changes no value.
-"""
+"""The format of NumPy's .npy files."""
 
 import ast
 import io
@@ -19,15 +16,30 @@ from numpy.lib import format as npy
 from shardstream.blocks.columns import Block, Dense, Indices, Lists
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError
-from shardstream.formats.base import SHARD_BYTES, Context, Part, Section, Survey, Table, TableFormat
-from shardstream.formats.widening import common_dtype, lengths_of, spread
+from shardstream.formats.interface import (
+    SHARD_BYTES,
+    Context,
+    SectionData,
+    Survey,
+    TableScan,
+    even_sections,
+)
+from shardstream.formats.widening import length_stats, lengths_of, lossless_dtype
+from shardstream.formats.windows import WindowedFormat, Windows
 
 _MAX_HEADER_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Npy(TableFormat):
-    """The survey lists `[dtype, row shape, rows]` for each kind of row."""
+class Npy(WindowedFormat):
+    """Each row along an array's first axis is a record, given in this machine's byte order.
+
+    Files may differ in the length of a row, and in dtype where a common one changes no value. The
+    survey lists `[dtype, row shape, number of rows]` for each kind of row. A file's context is
+    `[dtype, row shape, whether it is in Fortran order]`.
+
+    With `length`, the arrays have one axis, and `Windows` makes the records, surveys and contexts.
+    """
 
     name = "npy"
 
@@ -35,7 +47,8 @@ class Npy(TableFormat):
     def recognises(head: bytes) -> bool:
         return head.startswith(npy.MAGIC_PREFIX)
 
-    def scan(self, file: BinaryIO, size: int) -> Table:
+    def scan(self, file: BinaryIO, size: int) -> TableScan:
+        """Reads the header, checks the file's size, and divides the rows into sections."""
         shape, fortran, dtype = _read_header(file)
         if dtype.hasobject:
             raise BadFileError(
@@ -47,14 +60,22 @@ class Npy(TableFormat):
             raise BadFileError("it holds one scalar, not rows. Save np.atleast_1d(value) instead.")
         start, count, width = file.tell(), shape[0], math.prod(shape[1:]) * dtype.itemsize
         _check_size(size, start + count * width)
+        if windows := self.length_and_step:
+            if len(shape) > 1 or dtype.kind not in "biufc":
+                raise BadFileError(
+                    f"it holds {Field(dtype, shape)}, and length= cuts only one axis of numbers "
+                    "into windows. Leave length= out to get its rows."
+                )
+            return windows.scan(start, count, dtype)
         # In Fortran order every row is spread over the whole file.
         rows = max(count if fortran or not width else SHARD_BYTES // width, 1)
-        bounds = [(first, min(first + rows, count)) for first in range(0, count, rows)]
-        sections = [Section(start + a * width, start + b * width, b - a) for a, b in bounds]
+        sections = even_sections(start, count, rows, width, width)
         layout = [repr(npy.dtype_to_descr(dtype)), list(shape[1:])]
-        return Table(sections, [[*layout, count]], [*layout, fortran])
+        return TableScan(sections, [[*layout, count]], [*layout, fortran])
 
     def merge(self, surveys: Sequence[Survey]) -> Survey:
+        if self.length:
+            return Windows.merge(surveys)
         counts: Counter[tuple[str, tuple[int, ...]]] = Counter()
         for survey in surveys:
             for descr, shape, rows in survey:
@@ -62,9 +83,12 @@ class Npy(TableFormat):
         return [[descr, list(shape), rows] for (descr, shape), rows in counts.items()]
 
     def spec(self, survey: Survey) -> Spec:
+        """One field that holds the rows of every file. Raises `BadFileError` if none can."""
+        if windows := self.length_and_step:
+            return windows.spec(survey, self.name)
         layouts = [layout for layout in survey if layout[2]] or survey[:1]
         kinds = [(_dtype(descr).newbyteorder("="), tuple(shape)) for descr, shape, _ in layouts]
-        dtype = common_dtype([dtype for dtype, _ in kinds])
+        dtype = lossless_dtype([dtype for dtype, _ in kinds])
         shapes = [shape for _, shape in kinds]
         if dtype is None or len({(len(shape), shape[1:]) for shape in shapes}) > 1:
             found = ", ".join(repr(Field(*kind)) for kind in kinds[:8])
@@ -74,10 +98,12 @@ class Npy(TableFormat):
             )
         if len(set(shapes)) == 1:
             return Field(dtype, shapes[0])
-        lengths = lengths_of(spread((shape[0], rows) for _, shape, rows in layouts))
+        lengths = lengths_of(length_stats((shape[0], rows) for _, shape, rows in layouts))
         return Field(dtype, (None, *shapes[0][1:]), lengths=lengths)
 
-    def decode(self, part: Part, rows: Indices, spec: Spec) -> Block:
+    def decode(self, part: SectionData, rows: Indices, spec: Spec) -> Block:
+        if windows := self.length_and_step:
+            return windows.decode(part, rows, spec)
         assert isinstance(spec, Field)
         descr, shape, fortran = part.context
         stored: Any = np.ndarray(
@@ -91,6 +117,8 @@ class Npy(TableFormat):
         return Lists(Dense(items), np.arange(len(rows) + 1) * shape[0])
 
     def stride(self, context: Context, spec: Spec) -> int | None:
+        if windows := self.length_and_step:
+            return windows.stride(context, spec)
         assert isinstance(spec, Field)
         descr, shape, fortran = context
         as_stored = not fortran and (_dtype(descr), tuple(shape)) == (spec.dtype, spec.shape)
@@ -104,6 +132,7 @@ def _dtype(descr: str) -> "np.dtype[Any]":
 
 
 def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, "np.dtype[Any]"]:
+    """Reads a .npy header: the shape, whether it is in Fortran order, and the dtype."""
     magic = file.read(npy.MAGIC_LEN)
     if not Npy.recognises(magic):
         raise BadFileError(
@@ -115,9 +144,8 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, "np.dtype[Any]"
         raise BadFileError("its .npy version is unknown. Save it again with np.save.")
     length = int.from_bytes(file.read(2 if version == b"\1" else 4), "little")
     try:
-        text = file.read(min(length, _MAX_HEADER_BYTES)).decode(
-            "utf-8" if version == b"\3" else "latin-1"
-        )
+        encoding = "utf-8" if version == b"\3" else "latin-1"
+        text = file.read(min(length, _MAX_HEADER_BYTES)).decode(encoding)
         # NumPy's public readers stop at version 2, which differs from 3 in its encoding alone.
         header = text.encode("latin-1", "backslashreplace")
         framed = io.BytesIO(len(header).to_bytes(4, "little") + header)
@@ -130,6 +158,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, "np.dtype[Any]"
 
 
 def _check_size(size: int, expected: int) -> None:
+    """Refuses a file that is shorter or longer than its header says."""
     if size < expected:
         raise BadFileError(
             f"it is cut short: its header calls for {expected:,} bytes, and it has {size:,}. "

@@ -1,4 +1,4 @@
-"""What makes a whole file of some of a file's records."""
+"""Building a valid file out of some of another file's records, for `shardstream split --export`."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -7,35 +7,37 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shardstream.blocks.columns import Block, Dense, Lists
-from shardstream.formats.base import Context, Format
 from shardstream.formats.bin import Bin
+from shardstream.formats.interface import BaseFormat, Context
+from shardstream.formats.jsonl import JsonLines
 from shardstream.formats.tar import END_MARKER
 
 
-def records(format: Format, context: Context, runs: Iterable[list[bytes]]) -> Iterator[bytes]:
-    """What follows the header."""
-    if format.name == "jsonl" and context:  # Each item of an array ends in a comma or the bracket.
-        for number, run in enumerate(runs):
-            yield (b",\n" if number else b"") + b",\n".join(item.rstrip()[:-1] for item in run)
-        yield b"]\n"
+def records(format: BaseFormat, context: Context, groups: Iterable[list[bytes]]) -> Iterator[bytes]:
+    """Yields what follows the header in a `RecordFormat` file, from groups of records' bytes."""
+    if isinstance(format, JsonLines):
+        yield from format.subset(context, groups)
         return
-    yield from map(b"".join, runs)
+    yield from map(b"".join, groups)
     if format.name == "tar":
         yield END_MARKER
 
 
-def arrays(format: Format, count: int, blocks: Iterable[Block]) -> Iterator[bytes]:
-    """A bin or .npy file of `count` rows."""
+def arrays(
+    format: BaseFormat, context: Context, count: int, blocks: Iterable[Block]
+) -> Iterator[bytes]:
+    """Yields the bytes of a file of arrays or windows that holds the `count` rows of `blocks`."""
     for number, block in enumerate(blocks):
         values = block.items if isinstance(block, Lists) else block
         assert isinstance(values, Dense)
-        if isinstance(format, Bin):
-            yield values.array.astype(format.dtype).tobytes()
+        if format.name != "npy":
+            stored = format.dtype if isinstance(format, Bin) else context["dtype"]
+            yield values.array.astype(stored or values.array.dtype).tobytes()
             continue
         if number == 0:
-            yield _npy_header(
-                values.array.dtype, (count, *np.shape(block.slice(0, 1).elements()[0]))
-            )
+            row_shape = np.shape(block.slice(0, 1).elements()[0])
+            shape = (count * row_shape[0],) if format.length_and_step else (count, *row_shape)
+            yield _npy_header(values.array.dtype, shape)
         yield values.array.tobytes()
 
 

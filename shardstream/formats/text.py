@@ -1,20 +1,21 @@
-"""Lines of UTF-8 text, each without its line end."""
+"""The text format: one record on each line."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from shardstream.blocks.columns import Block
 from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.formats import lines, trees
-from shardstream.formats.base import Context, Header, Records, Scan, Survey
+from shardstream.formats.interface import Context, Header, Records, Scan, Survey
 from shardstream.formats.tree_columns import decode_trees
 
 
 @dataclass(frozen=True)
 class Text(trees.TreeFormat):
-    name: ClassVar[str] = "text"
-    textual: ClassVar[bool] = True
+    """Each line of UTF-8 text is a record, given as a str without its line end."""
+
+    name = "text"
+    textual = True
 
     skip_blank: bool = False
     """Leaves out the lines that are empty, or hold only ASCII white space."""

@@ -1,10 +1,7 @@
-"""TFRecord files of Examples or SequenceExamples, read with no schema, or of any payloads.
-
-Both checksums of a record are verified when it is indexed, and its data's whenever it is read.
-"""
+"""The TFRecord format, read without TensorFlow and without a schema."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +11,7 @@ from shardstream.blocks.destination import ANYWHERE, Destination
 from shardstream.blocks.spec import Field, Spec
 from shardstream.errors import BadFileError
 from shardstream.formats import trees
-from shardstream.formats.base import Context, Records, Scan, Survey
+from shardstream.formats.interface import Context, Records, Scan, Survey
 from shardstream.formats.tree_columns import decode_trees
 
 _HEADER_BYTES = 12
@@ -22,10 +19,16 @@ _HEADER_BYTES = 12
 
 @dataclass(frozen=True)
 class TFRecord(trees.TreeFormat):
-    name: ClassVar[str] = "tfrecord"
+    """Each record is an Example or SequenceExample, given as a dict of its features.
+
+    Both checksums of a record are verified when it is indexed, and the payload's checksum again
+    whenever it is read.
+    """
+
+    name = "tfrecord"
 
     raw: bool = False
-    """Gives each record's payload as bytes."""
+    """Whether to give each record's payload as bytes, and not parse it as an Example."""
 
     @staticmethod
     def recognises(head: bytes) -> bool:
@@ -41,62 +44,69 @@ class TFRecord(trees.TreeFormat):
     def spec(self, survey: Survey) -> Spec:
         if self.raw:
             return super().spec(survey) or Field(bytes)
-        seen = trees.Seen.of([survey])
-        if seen.kind == "OTHER":
+        node = trees.SurveyNode.merged([survey])
+        if node.kind == "OTHER":
             raise BadFileError(
                 f"The records have more than {_core.MOST_FIELDS:,} different features. "
                 "Use raw=True to get their bytes."
             )
         # A map's order in one record says nothing of its order in the next.
-        return {name: _field(child, nullable) for name, child, nullable in sorted(seen.fields())}
+        return {name: _field(child, nullable) for name, child, nullable in sorted(node.fields())}
 
     def decode(self, records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Block:
+        """Decodes features as columns, except those whose type differs from record to record."""
         if not isinstance(spec, dict):
             return decode_trees("payloads", records, spec, destination, native=False)
-        mixed = [
-            name for name, part in spec.items() if isinstance(part, Field) and part.dtype is object
-        ]
-        block = _features(
-            records, {name: spec[name] for name in spec if name not in mixed}, destination
-        )
+        mixed = [name for name, f in spec.items() if isinstance(f, Field) and f.dtype is object]
+        typed = {name: spec[name] for name in spec if name not in mixed}
+        block = _decode_features(records, typed, destination)
         if not mixed:
             return block
-        alone = [self._alone(records, i, mixed) for i in range(len(block))]
-        columns = block.fields | {name: _mixed_column(alone, name, spec[name]) for name in mixed}
+        elements = [self._decode_mixed(records, i, mixed) for i in range(len(block))]
+        columns = block.fields | {name: _mixed_column(elements, name, spec[name]) for name in mixed}
         return Struct({name: columns[name] for name in spec}, len(block))
 
-    def _alone(self, records: Records, i: int, names: list[str]) -> Any:
-        """Features whose kind differs from record to record, as record `i` has them."""
-        one = Records(*records[:2], *(places[i : i + 1] for places in records[2:]))
+    def _decode_mixed(self, records: Records, i: int, names: list[str]) -> Any:
+        """Decodes the features `names` of record `i` alone, with the types that it gives them."""
+        one = Records(*records[:2], *(column[i : i + 1] for column in records[2:]))
         data = records.buffers[records.which[i]][records.starts[i] : records.stops[i]]
         whole = _HEADER_BYTES + int.from_bytes(data[:8], "little") + 4
-        seen = trees.Seen.of([self.scan(data[:whole], None, True).survey])
+        node = trees.SurveyNode.merged([self.scan(data[:whole], None, True).survey])
         spec: Spec = {
-            name: _field(child, True, False) for name, child, _ in seen.fields() if name in names
+            name: _field(child, True, False) for name, child, _ in node.fields() if name in names
         }
-        return _features(one, spec).elements()[0]
+        return _decode_features(one, spec).elements()[0]
 
 
-def _features(records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Struct:
-    block = decode_trees("examples", records, spec, destination, native=False)
+def _decode_features(records: Records, spec: Spec, destination: Destination = ANYWHERE) -> Struct:
+    """Decodes features that each have one type, padding them on the way if that is possible."""
+    try:
+        block = decode_trees("examples", records, spec, destination, native=False)
+    except BadFileError:
+        if not destination.pad_targets:
+            raise
+        # The core pads a feature's values as it decodes, but refuses to pad a feature list's
+        # steps, and the spec does not tell the two apart. `pad` takes unpadded fields too.
+        unpadded = Destination(destination.allocate)
+        block = decode_trees("examples", records, spec, unpadded, native=False)
     assert isinstance(block, Struct)
     return block
 
 
-def _field(seen: trees.Seen, nullable: bool, scalars: bool = True) -> Field:
-    """With `scalars`, a feature that always has one value has no axis for its values."""
-    axes, leaf = seen.axes()
-    dtype = trees.DTYPES.get(leaf.kind, np.dtype(np.int64))  # No record has said.
+def _field(node: trees.SurveyNode, nullable: bool, scalars: bool = True) -> Field:
+    """The field for one feature. With `scalars`, one that always has one value is a scalar."""
+    axes, leaf = node.axes()
+    dtype = trees.DTYPES.get(leaf.kind, np.dtype(np.int64))  # int64, if no record has a value.
     if dtype is object:
         return Field(object, nullable=nullable)
     if scalars and axes and leaf.count and axes[-1].length == 1:
         axes.pop()
-    return Field(
-        dtype, trees.shape_of(axes, nullable), nullable, (axes[0] if axes else leaf).lengths
-    )
+    lengths = (axes[0] if axes else leaf).lengths
+    return Field(dtype, trees.shape_of(axes, nullable), nullable, lengths)
 
 
 def _mixed_column(elements: list[dict[str, Any]], name: str, field: Spec) -> Block:
+    """Gathers a feature of mixed type from decoded elements into a column of objects."""
     values = Objects([element.get(name) for element in elements], opaque=True)
     if not (isinstance(field, Field) and field.nullable):
         return values

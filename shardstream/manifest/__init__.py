@@ -1,1 +1,4 @@
-"""The manifest, and the reading of records by their positions in it."""
+"""The stored manifest: its file format, and how it is written and looked up.
+
+`indexer/` builds manifests, and `reading/` uses them to read records.
+"""

@@ -1,4 +1,4 @@
-"""Positions mapped to positions by integer arithmetic.
+"""The integer arithmetic of shuffles, splits, mixes and ranks. It maps positions to positions.
 
-Every result here is part of the stored contract: checkpoints and splits rely on it never changing.
+No result here may ever change, because stored checkpoints and splits rely on it.
 """

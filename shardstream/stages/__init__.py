@@ -1,1 +1,1 @@
-"""Sources and stages, one family to a file. None knows of workers, ranks or checkpoints."""
+"""The sources and stages that a Dataset is made of, one family to a file. Start with `base.py`."""

@@ -1,16 +1,18 @@
-"""How many bytes this process has moved. The counts only grow, so callers take differences."""
+"""Counts the bytes that this process reads, decodes and downloads, for the Loader's statistics."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Counters:
+    """Running totals of bytes. They only grow, so callers take differences."""
+
     read: int = 0
-    """Of records, handed to a format."""
+    """Bytes of records that were handed to a format."""
     decoded: int = 0
-    """Put out by a decompressor."""
+    """Bytes that a decompressor put out."""
     fetched: int = 0
-    """Received from remote storage."""
+    """Bytes received from remote storage."""
 
 
 counters = Counters()

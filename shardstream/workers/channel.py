@@ -1,26 +1,29 @@
-"""The private socket between the trainer and one worker.
+"""The private socket between the trainer (the process that owns the pool) and one worker.
 
 Messages are tuples of plain values, and arrive in order. A worker may block while it sends and the
-trainer never does, so the two cannot deadlock. `number` names one attempt at a task.
+trainer never does, so the two cannot deadlock. `number` identifies one attempt at a task, and
+`serial` one slot or spill file of this worker (see `outbox.py`).
 
 From the trainer:
-    ("start", Settings)                    the job's file is written
-    ("taken", number, count)               the task's first `count` results have been handed over
+
+    ("start", workers, log_level, argv)    the job's file is written and can be loaded
+    ("taken", number, count)               the caller has read the task's first `count` results
     ("want", number)                       the trainer is waiting for the task's next result
-    ("cancel", number)
+    ("cancel", number)                     stop working on the task
     ("return", serial, reusable)           nothing refers to this slot or spill file any more
 
 From a worker:
-    ("ready",)
-    ("turn", number | None)                the task that it works on from now on
-    ("slot", serial, capacity)             with the descriptor of a new slot
-    ("spill", serial, number)              with the descriptor of the task's spill file
-    ("close", serial)                      it will not use this slot again
-    ("result", number, Label)
-    ("spilled", number, start, stop)
-    ("skipped", number)                    a result that the trainer has from an earlier attempt
-    ("end", number, Failure | None)
-    ("notice", Notice)
+
+    ("ready",)                             the job is loaded
+    ("working", number | None)             the task that the worker runs from now on
+    ("slot", serial, capacity)             comes with the descriptor of a new slot
+    ("spill", serial, number)              comes with the descriptor of the task's spill file
+    ("close", serial)                      the worker will not use this slot again
+    ("result", number, SharedResult)       the task's next result is in shared memory
+    ("spilled", number, start, stop)       the task's next result is in its spill file
+    ("skipped", number)                    the trainer has this result from an earlier attempt
+    ("end", number, Failure | None)        the task has finished, or raised
+    ("notice", Notice)                     a warning or a log record
 """
 
 import errno
@@ -29,62 +32,52 @@ import pickle
 import signal
 import socket
 import struct
-import threading
 import time
 from array import array
 from collections import deque
 from collections.abc import Iterator
 from io import FileIO
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from shardstream._locks import Lock
 
 Message: TypeAlias = tuple[Any, ...]
 
 STACK_SIGNAL = signal.SIGUSR2
-"""Makes a worker write its Python stack to its lifeline, and die."""
+"""Makes a worker write its Python stack to its crash pipe (see `process.py`), and die."""
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
-_ROOM_FOR_FILES = socket.CMSG_SPACE(256 * 4)
+_ANCILLARY_BYTES = socket.CMSG_SPACE(256 * 4)
 _RECEIVE = int(socket.MSG_DONTWAIT) | int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
 
-
-class Settings(NamedTuple):
-    workers: int
-    log_level: int
-    argv: list[str]
-
-
-def nameless_file() -> FileIO:
-    """Memory that the kernel frees when its last user is gone, however that comes about."""
-    if hasattr(os, "memfd_create"):
-        return FileIO(os.memfd_create("shardstream"), "r+")
-    return temporary_file()
-
-
-def temporary_file() -> FileIO:
-    import tempfile
-
-    return tempfile.TemporaryFile(buffering=0, prefix="shardstream-")
+_NO_ROOM = (errno.ENOBUFS,)
+"""macOS's error when a datagram socket is full, or when the kernel has run out of buffers."""
+_NO_ROOM_FOR_FILES = (*_NO_ROOM, errno.ETOOMANYREFS, errno.EMSGSIZE)
+"""Linux limits a user's descriptors in transit. macOS calls them too large for a full stream."""
 
 
 def send(sock: socket.socket, data: bytes, files: list[FileIO]) -> int:
-    """Raises `BlockingIOError` also if this user has too many descriptors under way."""
-    if not files:
-        return sock.send(data, _SEND)
-    fds = array("i", [file.fileno() for file in files])
+    """Sends bytes and descriptors, and returns how many of the bytes went.
+
+    Raises `BlockingIOError` if there is no room for them at the moment, even on a blocking socket.
+    """
     try:
+        if not files:
+            return sock.send(data, _SEND)
+        fds = array("i", [file.fileno() for file in files])
         return sock.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)], _SEND)
     except OSError as error:
-        if error.errno == errno.ETOOMANYREFS:
+        if error.errno in (_NO_ROOM_FOR_FILES if files else _NO_ROOM):
             raise BlockingIOError from error
         raise
 
 
 def receive(sock: socket.socket) -> tuple[bytes, list[FileIO]]:
-    """Raises `BlockingIOError` if nothing has come."""
-    data, attached, flags, _ = sock.recvmsg(_READ_BYTES, _ROOM_FOR_FILES, _RECEIVE)
+    """Reads waiting bytes and descriptors. Raises `BlockingIOError` if there are none."""
+    data, attached, flags, _ = sock.recvmsg(_READ_BYTES, _ANCILLARY_BYTES, _RECEIVE)
     files = [FileIO(fd, "r+") for _, _, fds in attached for fd in array("i", fds)]
     if flags & _TRUNCATED:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
@@ -92,23 +85,25 @@ def receive(sock: socket.socket) -> tuple[bytes, list[FileIO]]:
 
 
 class Channel:
+    """One end of the socket. It frames messages, and buffers those that cannot be sent yet."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.ended = False
         """Whether the other side is gone, and all that it sent has been received."""
         self.files: deque[FileIO] = deque()
-        """Each file arrives no later than the message that it was posted with."""
-        self.sending = threading.Lock()
+        """The files received. Each arrives no later than the message that it was posted with."""
+        self.sending = Lock()
         self._incoming = bytearray()
         self._outgoing: deque[tuple[bytes, FileIO | None]] = deque()
 
     def post(self, *message: Any, file: FileIO | None = None) -> None:
-        """Queues a message for `flush`, which closes the file."""
+        """Queues a message for `flush`, which sends `file` with it and then closes that."""
         data = pickle.dumps(message, 5)
         self._outgoing.append((_LENGTH.pack(len(data)) + data, file))
 
     def flush(self) -> bool:
-        """Whether everything has gone. On a blocking socket it always has."""
+        """Sends the queued messages. Returns whether all went, as they do on a blocking socket."""
         outgoing = self._outgoing
         while outgoing:
             with self.sending:
@@ -120,22 +115,23 @@ class Channel:
         return True
 
     def _send(self, data: bytes, files: list[FileIO]) -> bytes:
+        """Sends all of `files` and as much of `data` as fits. Returns the bytes that are left."""
         while data:
             try:
                 data = data[send(self.socket, data, files) :]
             except ConnectionError:
                 data = b""  # `receive` reports the end, after the other side's last messages.
             except BlockingIOError:
-                if not files:
+                if not files and not self.socket.getblocking():
                     break
-                time.sleep(0.01)  # No event tells when descriptors under way have arrived.
+                time.sleep(0.01)  # The system has no room, and no event tells when it has.
                 continue
             while files:
                 files.pop().close()
         return data
 
     def receive(self) -> Iterator[Message]:
-        """The whole messages that have come. It does not wait for any."""
+        """Yields the complete messages that have arrived, without waiting for more."""
         incoming, more = self._incoming, True
         while more:
             try:

@@ -1,7 +1,8 @@
-"""The trainer's side of the hand-over: it turns a worker's slots and spill files into results.
+"""The trainer's side of passing results: it turns a worker's slots and spill files into values.
 
-A slot goes back to its worker when the one array that all views of it refer to has died, and is
-not used again if the trainer forked meanwhile: the child may still be reading it.
+All arrays in a slot are views of one base array, and the slot goes back to its worker when that
+array is freed. The slot is not used again if the trainer forked meanwhile, since the child may
+still be reading it. `outbox.py` is the worker's side.
 """
 
 import os
@@ -16,14 +17,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardstream import _core
-from shardstream.workers.outbox import Label, Place
-from shardstream.workers.pickling import Bytes, unflatten
+from shardstream.workers.outbox import SharedResult, SlotRange
+from shardstream.workers.pickling import Array, unflatten
 
-Parcel: TypeAlias = Callable[[], Any]
-"""Gives a result, and holds on to its bytes until it is dropped."""
+LazyResult: TypeAlias = Callable[[], Any]
+"""Call it to unpickle a result. It keeps the result's slots or spill file in use while it lives."""
 
-_COPIED_BYTES = 128 << 10  # A kept label or loss must not hold on to a whole slot.
-_MOST_LENT = 32
+_MAX_COPIED_BYTES = 128 << 10
+"""Arrays up to this size are copied, so that keeping a batch's labels does not pin a whole slot."""
+_MAX_PINNED_SLOTS = 32
+"""Once the caller's arrays keep this many slots in use, all further arrays are copied."""
 
 _forks = 0
 
@@ -38,11 +41,14 @@ os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
 
 
 class SpillFile:
+    """A temporary file of one task's results. It is closed when this object is freed."""
+
     def __init__(self, file: FileIO) -> None:
         self._fd = file.fileno()
         weakref.finalize(self, file.close)
 
     def load(self, start: int, stop: int) -> Any:
+        """Reads and unpickles the result at these offsets."""
         memory = rest = np.empty(stop - start, np.uint8).data
         while rest:
             if not (count := os.preadv(self._fd, [rest], stop - len(rest))):
@@ -51,18 +57,15 @@ class SpillFile:
         return unflatten(memory)
 
 
-class _Watch(weakref.ref[Any]):
-    __slots__ = ("forks", "serial")
-    forks: int
-    serial: int
-
-
 class Inbox:
+    """The trainer's mappings of one worker's slots, and the record of which are still in use."""
+
     def __init__(self) -> None:
         self._slots: dict[int, memoryview] = {}
-        self._watches: dict[int, _Watch] = {}
-        self._dead: deque[_Watch] = deque()
-        self._lent: set[int] = set()
+        self._watches: dict[int, tuple[weakref.ref[Any], int, int]] = {}
+        """By the id of a weak reference: itself, the serial that it watches, and `_forks` then."""
+        self._dead: deque[weakref.ref[Any]] = deque()
+        self._pinned: set[int] = set()
 
     def open_slot(self, serial: int, capacity: int, file: FileIO) -> None:
         with file:
@@ -76,39 +79,44 @@ class Inbox:
         self._watch(serial, spill)
         return spill
 
-    def accept(self, label: Label) -> Parcel:
-        data, places = label
-        roots: dict[int, Bytes] = {}
-        for serial, _, _ in (*places, data) if isinstance(data, tuple) else places:
-            if serial not in roots:
-                roots[serial] = np.frombuffer(self._slots[serial], np.uint8)
-                self._watch(serial, roots[serial])
-        return partial(self._load, data, places, roots)
+    def accept(self, result: SharedResult) -> LazyResult:
+        """Takes a worker's result. Its slots stay in use until it and its arrays are freed."""
+        data, ranges = result
+        bases: dict[int, Array] = {}
+        for serial, _, _ in (*ranges, data) if isinstance(data, tuple) else ranges:
+            if serial not in bases:
+                bases[serial] = np.frombuffer(self._slots[serial], np.uint8)
+                self._watch(serial, bases[serial])
+        return partial(self._load, data, ranges, bases)
 
-    def returns(self) -> Iterator[tuple[int, bool]]:
-        """Each slot or spill file that has fallen out of use, and whether it may be used again."""
+    def released(self) -> Iterator[tuple[int, bool]]:
+        """Yields the serial of each slot or spill file now out of use, and if it is reusable."""
         while self._dead:
-            watch = self._watches.pop(self._dead.popleft().serial)
-            self._lent.discard(watch.serial)
-            yield watch.serial, watch.forks == _forks
+            _, serial, forks = self._watches.pop(id(self._dead.popleft()))
+            self._pinned.discard(serial)
+            yield serial, forks == _forks
 
     def close(self) -> None:
         self._slots.clear()
         self._watches.clear()
 
-    def _load(self, data: bytes | Place, places: list[Place], roots: dict[int, Bytes]) -> Any:
-        lending = len(self._lent) < _MOST_LENT
+    def _load(
+        self, data: bytes | SlotRange, ranges: list[SlotRange], bases: dict[int, Array]
+    ) -> Any:
+        """Unpickles a result. Its large arrays are views of the slots, and the rest are copies."""
+        may_pin = len(self._pinned) < _MAX_PINNED_SLOTS
         buffers = []
-        for serial, start, stop in places:
-            if lending and stop - start > _COPIED_BYTES:
-                self._lent.add(serial)
-                buffers.append(roots[serial][start:stop])
+        for serial, start, stop in ranges:
+            if may_pin and stop - start > _MAX_COPIED_BYTES:
+                self._pinned.add(serial)
+                buffers.append(bases[serial][start:stop])
             else:
-                buffers.append(roots[serial][start:stop].copy())
-        source = data if isinstance(data, bytes) else roots[data[0]][data[1] : data[2]].data
+                buffers.append(bases[serial][start:stop].copy())
+        source = data if isinstance(data, bytes) else bases[data[0]][data[1] : data[2]].data
         return pickle.loads(source, buffers=buffers)
 
-    def _watch(self, serial: int, holder: object) -> None:
+    def _watch(self, serial: int, owner: object) -> None:
+        """Arranges for `released` to report `serial` once `owner` has been freed."""
         # The callback runs at any moment. One written in Python could swallow a Ctrl-C.
-        watch = self._watches[serial] = _Watch(holder, self._dead.append)
-        watch.serial, watch.forks = serial, _forks
+        reference = weakref.ref(owner, self._dead.append)
+        self._watches[id(reference)] = reference, serial, _forks

@@ -1,8 +1,8 @@
-"""A pool runs one job on many tasks, and gives each task's results in order, once each.
+"""A pool of worker processes that runs one job on many tasks. This is the package's interface.
 
-Tickets may be read in any order. A task may be run again after a worker's death, so the job must
-give the same results each time. An array in a result is writable, and valid as long as anything
-refers to it.
+Each task's results arrive in order and once each, and tasks may be read in any order. A task may be
+run again after a worker's death, so the job must give the same results each time. An array in a
+result is writable, and valid as long as anything refers to it.
 """
 
 import copy
@@ -12,22 +12,21 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from shardstream.errors import UsageError, WorkerError
-from shardstream.workers.backlog import Blame, Task
+from shardstream.workers.backlog import TASK_NAME, Task
 from shardstream.workers.dispatcher import Dispatcher
-from shardstream.workers.pickling import Pickled, flatten, pickle_job, pickle_task
-from shardstream.workers.reports import Failure
-from shardstream.workers.worker import Allocate, Job
-
-__all__ = ["Allocate", "Job", "Pool", "Ticket"]
+from shardstream.workers.libraries import shared_libraries
+from shardstream.workers.pickling import pickle_task, to_bytes
+from shardstream.workers.reports import Failure, issue_notice
+from shardstream.workers.worker import Job
 
 
 class Pool:
-    """`job(task, allocate)` yields a task's results, in one of `workers` processes.
+    """Runs `job(task, allocate)`, which yields a task's results, in `workers` processes.
 
-    It may return its last result instead, which then travels with the news of its end.
-    `allocate(shape, dtype)` gives an array that is not copied if the next result holds it or a
-    view of it. The job must not touch it after that result. `timeout` is how many seconds one
-    result may take, and `describe` names a task in errors.
+    The job may return its last result instead of yielding it, which saves a trip between the
+    processes. `allocate(shape, dtype)` gives an array that is not copied if the next result holds
+    it or a view of it. The job must not touch the array after that result. `timeout` is how many
+    seconds one result may take, and `describe` names a task in errors.
     """
 
     def __init__(
@@ -38,13 +37,15 @@ class Pool:
         timeout: float | None = None,
         describe: Callable[[Any], str] = repr,
     ) -> None:
+        """Pickles the job and starts the workers, without waiting until they are ready."""
         if workers < 1:
             raise UsageError(f"A pool needs at least one worker, not {workers}.")
-        pickled = _pickle(pickle_job, job)
+        modules: set[str] = set()
+        pickled = pickle_task(job, maps_files=True, modules=modules)
         self._describe = describe
         self._orders = itertools.count()
         self._warnings_seen: set[object] = set()
-        self._dispatcher = Dispatcher(workers, timeout)
+        self._dispatcher = Dispatcher(workers, timeout, shared_libraries(modules))
         weakref.finalize(self, self._dispatcher.close)
         try:
             self._dispatcher.start(pickled)
@@ -52,13 +53,12 @@ class Pool:
             self.close()
             raise
 
-    def submit(self, task: Any, priority: int = 0) -> "Ticket":
-        """Tasks of higher priority run first, and then those submitted earlier."""
-        pickled = b"".join(flatten(_pickle(pickle_task, task)))
-        entry = Task(pickled, priority, next(self._orders))
-        ticket = Ticket(self, entry, task)
+    def submit(self, task: Any, priority: int = 0) -> "TaskHandle":
+        """Queues a task. Tasks of higher priority run first, and then those submitted earlier."""
+        entry = Task(to_bytes(pickle_task(task)), priority, next(self._orders))
+        handle = TaskHandle(self, entry, task)
         self._dispatcher.exchange(new=entry)
-        return ticket
+        return handle
 
     @property
     def pids(self) -> list[int]:
@@ -66,11 +66,12 @@ class Pool:
 
     @property
     def restarts(self) -> int:
+        """How many dead or stuck workers have been replaced."""
         return self._dispatcher.restarts
 
     @property
     def closed(self) -> bool:
-        """Also true if workers cannot start, and in a forked child. Tickets then raise."""
+        """True after `close`, if workers cannot start, and in a forked child. Tasks then raise."""
         return self._dispatcher.failure is not None
 
     def close(self) -> None:
@@ -83,13 +84,17 @@ class Pool:
         self.close()
 
     def _issue_notices(self) -> None:
+        """Issues in this process the warnings and log records that workers have sent."""
         notices = self._dispatcher.notices
         while notices:
-            notices.popleft().issue(self._warnings_seen)
+            issue_notice(notices.popleft(), self._warnings_seen)
 
 
-class Ticket:
-    """Gives one task's results, then raises its exception if it had one. Dropping it cancels."""
+class TaskHandle:
+    """Iterates over one task's results, and then raises the task's exception if it had one.
+
+    Dropping the handle cancels the task.
+    """
 
     def __init__(self, pool: Pool, task: Task, value: Any) -> None:
         self._pool = pool
@@ -102,25 +107,26 @@ class Ticket:
         return self
 
     def __next__(self) -> Any:
+        """Waits for the task's next result, serving all the pool's workers meanwhile."""
         if not self._release.alive:
             raise StopIteration
         pool, task = self._pool, self._task
-        while not task.parcels and not task.ended:
+        while not task.results and not task.ended:
             pool._dispatcher.exchange(wanted=task)
             pool._issue_notices()
-        if task.parcels:
+        if task.results:
             pool._dispatcher.exchange(taken=task)
         pool._issue_notices()
-        if task.parcels:
-            result = task.parcels[0]()  # It stays in place until nothing can interrupt any more.
-            del task.parcels[0]
+        if task.results:
+            result = task.results[0]()  # Removed only once loaded, so an interrupt loses nothing.
+            del task.results[0]
             return result
         error = task.error
         self._release()
         if isinstance(error, Failure):
             raise error.chained()
-        if isinstance(error, Blame):
-            raise WorkerError(f"{error.before}{pool._describe(self._value)}{error.after}".strip())
+        if isinstance(error, str):
+            raise WorkerError(error.replace(TASK_NAME, pool._describe(self._value), 1).strip())
         raise copy.copy(error) if error else StopIteration
 
     def cancel(self) -> None:
@@ -129,16 +135,10 @@ class Ticket:
 
 
 def _release(dispatcher: Dispatcher, task: Task) -> None:
-    if task.ended and not task.parcels:
+    """Forgets a finished task, or cancels one that is unfinished or has unread results."""
+    if task.ended and not task.results:
         dispatcher.tasks.discard(task)
         return
     dispatcher.cancelled.append(task)
     if not dispatcher.lock.locked():  # The garbage collector may call this inside an exchange.
         dispatcher.exchange()
-
-
-def _pickle(pickle: Callable[[Any], Pickled], value: Any) -> Pickled:
-    try:
-        return pickle(value)
-    except Exception as error:
-        raise UsageError(f"It cannot be pickled for the workers: {error}") from error

@@ -1,12 +1,12 @@
-"""A worker's process, as the trainer sees it: a fresh interpreter that cannot outlive it.
+"""A worker's process, as the trainer sees it: how it starts, and why it cannot outlive the trainer.
 
-The worker holds the writing end of a pipe, its lifeline, which is set up so that the kernel kills
-the worker's process group when the trainer reads from the pipe or closes it. That needs nothing of
-the worker, which may be deep in native code, nor that the thread which started it still runs. What
-the worker writes there are its last words: a traceback or a stack.
+The worker holds the writing end of a "crash pipe", to which it writes a traceback or its stack if
+it dies. On Linux the kernel also kills the worker's process group when the trainer reads from that
+pipe or closes it, as it does by dying. That needs nothing of the worker, which may be deep in
+native code, nor that the thread which started it still runs. On other systems a worker exits when
+it finds its channel closed.
 """
 
-import fcntl
 import os
 import select
 import signal
@@ -14,21 +14,28 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from io import FileIO
-from typing import NamedTuple
 
+from shardstream._launchers import cores_per_rank
+from shardstream._platform import kill_group_when_reader_closes
 from shardstream.errors import WorkerError
 from shardstream.workers.channel import STACK_SIGNAL, Channel
-from shardstream.workers.cores import usable_cores
+from shardstream.workers.fork_server import ForkedProcess, ForkServer
 from shardstream.workers.inbox import Inbox
 
 _BOOT = """\
 # shardstream worker
 import os, sys
-descriptors, sys.path[:] = list(map(int, sys.argv[1:5])), sys.argv[5:]
+descriptors, libraries = list(map(int, sys.argv[1].split())), sys.argv[2].split()
+sys.path[:] = sys.argv[3:]
 try:
     from shardstream.workers.worker import main
+    if libraries:
+        from shardstream.workers.fork_server import serve
+        descriptors = serve(*descriptors, libraries)
     main(*descriptors)
 except Exception:
     import traceback
@@ -47,100 +54,140 @@ _THREAD_COUNTS = (
 )
 
 
-class Surroundings(NamedTuple):
-    """Noted once, so that a replacement starts as the first workers did."""
+class Launcher:
+    """Starts a pool's workers: as forks of a `ForkServer` if it can, or as fresh interpreters.
 
-    path: list[str]
-    folder: str
-    environment: dict[str, str]
+    The import path, folder and environment are noted at once, so that a later replacement starts as
+    the first workers did.
+    """
 
-    @classmethod
-    def here(cls, workers: int) -> "Surroundings":
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        threads = usable_cores() // (workers * max(int(ranks) if ranks.isdigit() else 1, 1))
-        defaults = {
-            **dict.fromkeys(_THREAD_COUNTS, str(max(threads, 1))),
-            "PYTHONHASHSEED": "0",
-            "PYTHONOPTIMIZE": str(sys.flags.optimize or ""),
-            "PYTHONUTF8": str(sys.flags.utf8_mode or ""),
-            # Or glibc gives each task's large temporaries back, for the next task to fault in.
-            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-            "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-        }
-        return cls(list(map(str, sys.path)), os.getcwd(), defaults | dict(os.environ))
+    def __init__(self, workers: int, libraries: Sequence[str], timeout: float | None) -> None:
+        """A server is used only if there are `libraries`. It has `timeout` to import them."""
+        self._path, self._folder = list(map(str, sys.path)), os.getcwd()
+        self._environment = _default_environment(workers) | dict(os.environ)
+        self._libraries = libraries if sys.platform == "linux" else ()
+        self._timeout = timeout
+        self._server: ForkServer | None = None
+
+    def launch(self, descriptors: Sequence[int]) -> "subprocess.Popen[bytes] | ForkedProcess":
+        """Starts a worker, given the descriptors for its `main`."""
+        if self._libraries and not self._server:
+            start = partial(self._start_interpreter, libraries=self._libraries)
+            self._server = ForkServer(start, self._timeout)
+        forked = self._server.fork(descriptors) if self._server else None
+        return forked or self._start_interpreter(descriptors)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+    def disown(self) -> None:
+        if self._server:
+            self._server.disown()
+
+    def _start_interpreter(
+        self, descriptors: Sequence[int], libraries: Sequence[str] = ()
+    ) -> "subprocess.Popen[bytes]":
+        arguments = " ".join(map(str, descriptors)), " ".join(libraries), *self._path
+        return subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *arguments],
+            stdin=subprocess.DEVNULL,
+            cwd=self._folder,
+            env=self._environment,
+            pass_fds=descriptors,
+            process_group=0,  # Ctrl-C is for the trainer alone.
+        )
 
 
-class Process:
-    def __init__(self, surroundings: Surroundings, queue: socket.socket, job: FileIO) -> None:
+def _default_environment(workers: int) -> dict[str, str]:
+    """The variables that a worker gets unless the user's environment sets them.
+
+    Libraries' thread pools are sized to each worker's share of the cores.
+    """
+    threads = cores_per_rank(world_size=1) // workers
+    return {
+        **dict.fromkeys(_THREAD_COUNTS, str(max(threads, 1))),
+        "PYTHONHASHSEED": "0",
+        "PYTHONOPTIMIZE": str(sys.flags.optimize or ""),
+        "PYTHONUTF8": str(sys.flags.utf8_mode or ""),
+        # Otherwise glibc frees each task's large temporaries, and the next task faults them in.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    }
+
+
+class WorkerProcess:
+    """The trainer's handle on one worker: its process, its channel and its inbox."""
+
+    def __init__(self, launcher: Launcher, queue: socket.socket, job: FileIO) -> None:
+        """Starts a worker, which will load its job from `job` and take tasks from `queue`."""
         self.inbox = Inbox()
         self.ready = False
-        self.turn: int | None = None
-        """The number of the attempt that it is working on."""
-        self.since = time.monotonic()
-        """When it was last known to make progress."""
+        self.attempt: int | None = None
+        """The number of the attempt that the worker is running, or None if it is idle."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         self.channel = Channel(ours)
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
-        self._lifeline = FileIO(reading)
+        self._crash_pipe = FileIO(reading)
         with theirs, FileIO(writing, "w"):
-            descriptors = writing, theirs.fileno(), queue.fileno(), job.fileno()
             try:
-                self._popen = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, *map(str, descriptors), *surroundings.path],
-                    stdin=subprocess.DEVNULL,
-                    cwd=surroundings.folder,
-                    env=surroundings.environment,
-                    pass_fds=descriptors,
-                    process_group=0,  # Ctrl-C is for the trainer alone.
-                )
-            except OSError as error:
+                descriptors = writing, theirs.fileno(), queue.fileno(), job.fileno()
+                self._process = launcher.launch(descriptors)
+            except BaseException as error:
                 self._close()
-                raise WorkerError(f"A worker cannot start: {error}") from error
-            self.pid = self._popen.pid
-            if hasattr(fcntl, "F_SETSIG"):  # Elsewhere a worker leaves when its channel ends.
-                fcntl.fcntl(writing, fcntl.F_SETOWN, -self.pid)
-                fcntl.fcntl(writing, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(writing, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+                if isinstance(error, OSError):
+                    raise WorkerError(f"A worker cannot start: {error}") from error
+                raise
+            self.pid = self._process.pid
+            kill_group_when_reader_closes(writing, self.pid)
+        self.last_progress = time.monotonic()
+        """When the worker was last known to make progress."""
 
     def kill(self) -> None:
-        """Also kills the processes that it started."""
+        """Kills the worker and the processes that it started."""
         self._signal(-self.pid, signal.SIGKILL)
 
     def dump_stack(self) -> None:
+        """Makes the worker write its Python stack to the crash pipe, and die."""
         self._signal(self.pid, STACK_SIGNAL)
 
-    def end(self, patience: float = 0) -> tuple[int, str]:
-        """Its return code and last words. It is killed unless it exits in `patience` seconds."""
+    def stop(self, grace_seconds: float = 0) -> tuple[int, str]:
+        """Waits up to `grace_seconds` for the worker to exit, and then kills it.
+
+        Returns its return code and what it wrote to the crash pipe.
+        """
         try:
             hang_up = select.poll()
-            hang_up.register(self._lifeline, select.POLLHUP)
-            hang_up.poll(1000 * patience)
+            hang_up.register(self._crash_pipe, select.POLLHUP)
+            hang_up.poll(1000 * grace_seconds)
         finally:
             self.kill()
-            code = self._popen.wait()
-            words = self._lifeline.read() or b""
+            code = self._process.wait()
+            output = self._crash_pipe.read() or b""
             self._close()
-        return code, words.decode(errors="replace").strip()
+        return code, output.decode(errors="replace").strip()
 
     def disown(self) -> None:
-        """For a forked child of the trainer, to which the worker does not belong."""
-        self._popen.returncode = 0
+        """Lets go of the worker without ending it, in a forked child of the trainer."""
+        if not isinstance(self._process, ForkedProcess):
+            self._process.returncode = 0
         self._close()
 
     def _signal(self, target: int, number: int) -> None:
-        if self._popen.returncode is None:  # After that, the id may be another's.
+        if self._process.returncode is None:  # Once it is reaped, its id may be reused.
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(target, number)
 
     def _close(self) -> None:
         self.channel.close()
-        self._lifeline.close()
+        self._crash_pipe.close()
         self.inbox.close()
 
 
 def cause_of_death(code: int) -> str:
+    """A process's return code in words, for messages."""
     if code >= 0:
         return f"exit status {code}"
     if code == -signal.SIGKILL:

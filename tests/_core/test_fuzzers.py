@@ -6,7 +6,14 @@ from random import Random
 import pytest
 
 
-@pytest.mark.parametrize("driver", ["json", "example", "framing", "lines"])
+@pytest.mark.parametrize(
+    "driver",
+    [
+        *("json", "example", "framing", "lines", "csv", "msgpack", "tar", "arrow", "megatron"),
+        *("mds", "parquet", "seek_points"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::shardstream.ShardstreamWarning")
 def test_first_trials(driver):
     trial = import_module(f"tools.fuzzers.{driver}").trial
     for seed in range(500):

@@ -86,11 +86,13 @@ def test_a_null_value_that_looks_like_json_is_text(shell, cell):
 
 
 def test_every_option_of_a_format_has_a_spelling(capsys):
+    own_flags = {"record_path": "--record-path"}
     for name in formats.NAMES:
         given = {"dtype": "u1", "length": 1} if name == "bin" else {}
         for option in fields(formats.create(name, given)):
             messages.say(f"Give {option.name}=1.")
-            assert f"--option {option.name}=VALUE" in capsys.readouterr().err
+            spelling = own_flags.get(option.name, f"--option {option.name}=VALUE")
+            assert spelling in capsys.readouterr().err
 
 
 def test_info_describes_the_fields(shell, records):

@@ -11,7 +11,7 @@ from tests.support.plain import plain
 def by_task_size(monkeypatch, result):
     found = []
     for most in 1, 7, 1 << 16:
-        monkeypatch.setattr("shardstream.engine.runner._MOST_UNITS", most)
+        monkeypatch.setattr("shardstream.engine.runner._LARGEST_TASK", most)
         found.append(result())
     return found
 
@@ -30,7 +30,7 @@ def unlike_arrays():
     ],
 )
 def test_the_windows_of_a_shuffle(monkeypatch, make):
-    monkeypatch.setattr("shardstream.engine.flows.SHUFFLE_BYTES", 20_000)
+    monkeypatch.setattr("shardstream.engine.streams.regrouping.SHUFFLE_BYTES", 20_000)
     first, *others = by_task_size(monkeypatch, lambda: plain(list(make().shuffle())))
     assert others == [first, first]
 

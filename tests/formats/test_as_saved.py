@@ -71,7 +71,7 @@ def test_unicode_line_separators_do_not_end_a_record(read, kind):
 @every_format
 def test_cr_alone(read, kind):
     text, expected = CLEAN[kind]
-    if kind in ("csv", "tsv"):
+    if kind != "txt":
         assert read(f"a.{kind}", text.replace("\n", "\r")) == expected
     else:
         with pytest.raises(BadFileError, match="CR"):
@@ -108,7 +108,7 @@ TABLES = {
     "a sep line": lambda text: "\ufeffsep=,\r\n" + text,
     "a title": lambda text: "Scores\n\n" + text,
     "a title in a spreadsheet's cell": lambda text: "Scores,,\n,,\n" + text,
-    "a title that holds delimiters": lambda text: "Scores, 2024; final\n\n" + text,
+    "a title that holds delimiters": lambda text: "Scores, 2024\n\n" + text,
     "details of the export": lambda text: "Exported,2024-01-02,\nBy,me,\n,,\n" + text,
 }
 

@@ -238,7 +238,7 @@ def test_every_column_gets_a_name_of_its_own(read, header, names):
 @pytest.mark.parametrize(
     ("text", "doubt", "options", "rows"),
     [
-        ("Sales\na,b\n1,2\n", "title.*skip_lines=", {"skip_lines": 1}, [{"a": 1, "b": 2}]),
+        ("Sales\na,b\nx,y\n", "title.*skip_lines=", {"skip_lines": 1}, [{"a": "x", "b": "y"}]),
         ("1,good\n", "looks like a record.*names=", {"names": ["a", "b"]}, [{"a": 1, "b": "good"}]),
         ("t\nx, y\nz, w\n", "title", {"delimiter": "\t"}, [{"t": "x, y"}, {"t": "z, w"}]),
     ],
@@ -291,7 +291,7 @@ def test_wrong_options_are_named(read, options):
 
 
 def test_a_large_file_is_entered_among_quoted_line_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardstream.indexer.scanning.PIECE_BYTES", 4096)
+    monkeypatch.setattr("shardstream.indexer.scan.SEGMENT_BYTES", 4096)
     rows = [{"n": n, "text": f"{n},inner\n" * (n % 40 + 2)} for n in range(500)]
     with open(tmp_path / "a.csv", "w", newline="") as file:
         writer = csv.DictWriter(file, ["n", "text"])
@@ -305,3 +305,30 @@ def test_an_unclosed_quote_is_named_before_the_size_limit_is():
     context = format.header(b"a,b\n", "a.csv").context
     scan = format.scan(memoryview(b'1,"x\n' + b"2,y\n" * 30), context, final=False)
     assert (len(scan.starts), "never closed" in scan.bad[0].reason) == (30, True)
+
+
+def test_booleans_in_any_case_across_files(read):
+    texts = "n,ok\n1,true\n2,FALSE\n", 'ok,n\n,3\n"True",4\n false ,5\n', "n,ok\n6,\n"
+    assert repr([row["ok"] for row in read(*texts, booleans=True)]) == repr(
+        [True, False, None, True, False, None]
+    )
+    assert read(*texts)[1]["ok"] == read(*texts, booleans=True, as_text="ok")[1]["ok"] == "FALSE"
+
+
+def test_booleans_are_batched_as_bool(tmp_path):
+    (tmp_path / "a.csv").write_text("n,ok\n1,true\n0,false\n1,\n")
+    batch = ss.open(tmp_path, booleans=True, defaults={"ok": True}).batch(3)[0]
+    assert (batch["ok"].dtype, batch["ok"].tolist()) == (bool, [True, False, True])
+    assert batch["n"].dtype == "int64"
+
+
+@pytest.mark.parametrize("odd", ["maybe", "1", "-true", "truer"])
+def test_one_odd_cell_among_booleans_is_named(read, odd):
+    texts = "ok\ntrue\nfalse\n", f"ok\n{odd}\n"
+    with pytest.warns(ShardstreamWarning, match=f"'ok' is mostly true.*record 2 has '{odd}'"):
+        assert [row["ok"] for row in read(*texts, booleans=True)] == ["true", "false", odd]
+    assert [row["ok"] for row in read(*texts, booleans=True, null_values=odd)] == [
+        True,
+        False,
+        None,
+    ]

@@ -15,7 +15,7 @@ from shardstream import _core
 from shardstream.blocks.columns import Dense, Lists, Nullable, Objects, Strings
 from shardstream.blocks.spec import Field, Lengths
 from shardstream.errors import BadFileError, UsageError
-from shardstream.formats.base import Records
+from shardstream.formats.interface import Records
 from shardstream.formats.jsonl import JsonLines
 from tests.support.oracles import check_json_array, check_json_lines, read, records_of
 from tests.support.scanning import read_in_steps
@@ -226,7 +226,7 @@ def test_the_limit_on_nesting():
     ],
 )
 def test_reasons(line, reason):
-    [(_, found)] = read_in_steps(JSON, line, 99)[1]
+    [(_, found)] = read_in_steps(JSON, b"0\n" + line, 99)[1]
     assert reason in found
 
 
@@ -240,6 +240,9 @@ def test_reasons(line, reason):
         ("a.json", " [ ] ", []),
         ("a.json", "[1, 2]\n[3]\n", [[1, 2], [3]]),
         ("a.json", '{"a": 1}\n{"a": 2}', [{"a": 1}, {"a": 2}]),
+        ("a.json", '{"rows": [\r\n\t1\r\n]}', [{"rows": [1]}]),
+        ("a.json", '{"a": 1}\r{"a": 2}\r', [{"a": 1}, {"a": 2}]),
+        ("a.jsonl", '[{"a": 1},\n{"a": 2}]', [{"a": 1}, {"a": 2}]),
         ("a.json.jsonl", "[1, 2]\n", [[1, 2]]),
         ("a.jsonl", '[\n{"a": 1}\n]', [{"a": 1}]),
     ],
@@ -265,10 +268,8 @@ def test_a_bad_item_of_an_array_is_left_out(step):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (json.dumps({"rows": [1]}, indent=2).encode(), "several lines"),
-        (b'{"rows": [\r\n\t1\r\n]}', "several lines"),
         (b"[\n1\n]\n[\n2\n]", "more follows"),
-        (b'{"a": 1}\r{"a": 2}\r', "CR"),
+        (b"1\r2\r", "CR"),
         ('{"a": 1}'.encode("utf-16-be"), 'encoding="utf-16-be"'),
     ],
 )

@@ -10,41 +10,11 @@ from hypothesis import strategies as st
 
 import shardstream as ss
 from shardstream.errors import BadFileError
-from shardstream.formats.base import Part
+from shardstream.formats.interface import SectionData
 from shardstream.formats.parquet import Parquet
+from tests.support.arrow_types import LEAVES, nested
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*defaults=")
-
-LEAVES = st.sampled_from(
-    [
-        (pa.int8(), st.integers(-128, 127)),
-        (pa.uint64(), st.integers(0, 2**64 - 1)),
-        (pa.float32(), st.floats(width=32, allow_nan=False)),
-        (pa.bool_(), st.booleans()),
-        (pa.string(), st.text(max_size=3)),
-        (pa.dictionary(pa.int32(), pa.string()), st.sampled_from(["a", "b"])),
-        (pa.large_binary(), st.binary(max_size=3)),
-        (pa.binary(2), st.binary(min_size=2, max_size=2)),
-        (pa.date32(), st.dates()),
-        (pa.null(), st.none()),
-    ]
-)
-
-
-def nested(inner):
-    def as_list(pair):
-        return pa.list_(pair[0]), st.lists(pair[1], max_size=3)
-
-    def as_pair(pair):
-        return pa.large_list(pair[0]), st.lists(pair[1], min_size=2, max_size=2)
-
-    def as_struct(pair):
-        return pa.struct([("k", pair[0])]), st.fixed_dictionaries({"k": pair[1]})
-
-    def as_nullable(pair):
-        return pair[0], st.none() | pair[1]
-
-    return st.one_of(inner.map(change) for change in (as_list, as_pair, as_struct, as_nullable))
 
 
 @settings(max_examples=200)
@@ -60,7 +30,9 @@ def test_rows_are_what_pyarrow_reads(columns, data):
     file, format = pa.BufferReader(sink.getvalue()), Parquet()
     (section,), survey, context = format.scan(file, file.size())
     spec = format.spec(survey)
-    part = Part(memoryview(b"".join(format.unpack(file, section, spec))), section, context, "")
+    part = SectionData(
+        memoryview(b"".join(format.unpack(file, section, spec))), section, context, ""
+    )
     rows = data.draw(st.lists(st.integers(0, count - 1), max_size=5))
     block = format.decode(part, np.array(rows, np.int64), spec)
     assert block.elements() == [table.to_pylist()[row] for row in rows]
@@ -131,4 +103,13 @@ def test_damage_is_found_at_indexing(tmp_path, damage):
     pq.write_table(pa.table({"s": ["needle"]}), path, compression=None, write_page_checksum=True)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(BadFileError, match=r"a\.parquet.*cut short, damaged"):
+        ss.open(path)
+
+
+def test_a_footer_with_a_wrong_column_type_does_not_end_the_process(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"s": [b"text"]}), path, store_schema=False)
+    # In the footer's schema, BYTE_ARRAY becomes BOOLEAN.
+    path.write_bytes(path.read_bytes().replace(b"\x15\x0c\x25\x02\x18", b"\x15\x00\x25\x02\x18"))
+    with pytest.raises(BadFileError, match="damaged"):
         ss.open(path)

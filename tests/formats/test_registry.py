@@ -96,7 +96,12 @@ def test_every_option_is_taken_or_refused_by_name(tmp_path, name):
     path.write_bytes(b"1\n2\n")
     for option in fields(formats.create(name, needed)):
         for value in ["1GB", 10**30, -1, 1.5, [1], {"a": 1}, b"no"]:
-            if value != "1GB" or option.name not in ("null_values", "as_text", "names"):
+            if value != "1GB" or option.name not in (
+                "null_values",
+                "as_text",
+                "names",
+                "record_path",
+            ):
                 with pytest.raises(UsageError, match=f"{option.name}="):
                     ss.open(path, format=name, **needed | {option.name: value})
         for value in [0, 2**63 - 1, True, None, ""]:
@@ -110,7 +115,7 @@ def test_options_become_plain_values():
     plain = {"null_values": ("NA",), "skip_lines": 2, "quoting": True}
     assert repr(formats.create("csv", given)) == repr(formats.create("csv", plain))
     given = {"dtype": np.dtype("<u2"), "length": np.int8(4)}
-    assert vars(formats.create("bin", given)) == {"dtype": "<u2", "length": 4, "step": 4}
+    assert formats.create("bin", given).stored_options == {"dtype": "<u2", "length": 4, "step": 4}
 
 
 def test_only_parquet_needs_pyarrow():

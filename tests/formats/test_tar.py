@@ -1,4 +1,5 @@
 import io
+import subprocess
 import tarfile
 
 import pytest
@@ -8,7 +9,10 @@ from hypothesis import strategies as st
 import shardstream as ss
 from shardstream.errors import BadFileError, BadRecordError, ShardstreamWarning
 from shardstream.formats.tar import Tar
+from tests.support import corpora
 from tests.support.scanning import read_in_steps
+
+small_shards = corpora.small_shards
 
 
 def archive(files, format=tarfile.PAX_FORMAT):
@@ -93,7 +97,7 @@ def test_a_repeated_field_is_a_bad_record():
 
 def test_names_that_are_data_do_not_become_columns():
     data = archive([(f"{n}.{n}.jpg", b"ab") for n in range(1100)], tarfile.GNU_FORMAT)
-    elements, _ = read_in_steps(Tar(), data, 100_000)
+    elements, _ = read_in_steps(Tar(dotted_keys=False), data, 100_000)
     assert elements == [{"__key__": str(n), f"{n}.jpg": b"ab"} for n in range(1100)]
 
 
@@ -101,3 +105,71 @@ def test_another_kind_of_file_is_refused(tmp_path):
     (tmp_path / "a.tar").write_text("<html>Not found</html>")
     with pytest.raises(BadFileError, match="does not begin as a tar"):
         ss.open(tmp_path)
+
+
+def packed(path, names):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(archive([(name, name.encode()) for name in names], tarfile.GNU_FORMAT))
+    return path
+
+
+@pytest.mark.usefixtures("small_shards")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [2, 400])
+def test_scattered_samples_warn_until_they_are_packed_in_order(tmp_path, count):
+    path = packed(tmp_path / "a.tar", [f"d/{n}.{end}" for end in "xy" for n in range(count)])
+    for _ in range(2):
+        with pytest.warns(ShardstreamWarning, match="not adjacent.*--sort=name"):
+            ss.open(path)
+    assert len(ss.open(path, allow_scattered=True, defaults={"x": b"", "y": b""})) == 2 * count
+    if subprocess.run(["tar", "--sort=name", "--version"], capture_output=True).returncode:
+        pytest.skip("tar is not GNU tar")
+    for words in ["xf", "a.tar"], ["--sort=name", "-cf", "b.tar", "d"]:
+        subprocess.run(["tar", *words], cwd=tmp_path, check=True)
+    assert len(ss.open(tmp_path / "b.tar")) == count
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:.*defaults=")
+@pytest.mark.parametrize("key", ["scan.{}", "{0}.rf.a{0}"])
+@pytest.mark.parametrize("count", [8, 600])
+def test_dots_in_keys_warn_until_the_option_is_given(tmp_path, key, count):
+    keys = list(map(key.format, range(count)))
+    path = packed(tmp_path / "a.tar", [f"{key}.{end}" for key in keys for end in "xy"])
+    for _ in range(2):
+        with pytest.warns(ShardstreamWarning, match="dotted_keys=True"):
+            ss.open(path)
+    assert list(ss.open(path, dotted_keys=True)) == [
+        {"__key__": key, "x": f"{key}.x".encode(), "y": f"{key}.y".encode()} for key in keys
+    ]
+    assert ss.open(path, dotted_keys=False)[0]["__key__"] == keys[0].partition(".")[0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:.*defaults=")
+@pytest.mark.parametrize(
+    "archives",
+    [
+        [["0001.jpg", "0001.seg.png", "0001.depth.png"]],
+        [[f"{n}.view{view}.jpg" for n in range(2) for view in range(24)]],
+        [[f"{n}.{image}.jpg" for n in range(20) for image in range(30 if n == 7 else 3)]],
+        [["0.jpg", "1.jpg"], ["0.png", "1.png"]],
+        [["0.jpg", "1.png", "0.jpg", "1.png"]],
+        [["0.jpg"], []],
+    ],
+)
+def test_ordinary_archives_do_not_warn(tmp_path, archives):
+    for number, names in enumerate(archives):
+        packed(tmp_path / f"{number}.tar", names)
+    bodies = [body for one in ss.open(tmp_path) for body in list(one.values())[1:]]
+    assert sorted(bodies) == sorted(name.encode() for names in archives for name in names)
+
+
+def test_an_archive_of_no_bytes_is_cut_short_and_can_be_skipped(tmp_path):
+    packed(tmp_path / "0.tar", ["a.x"])
+    (tmp_path / "1.tar").touch()
+    with pytest.raises(BadRecordError, match=r"1\.tar.*no bytes"):
+        ss.open(tmp_path)
+    for _ in range(2):
+        with pytest.warns(ShardstreamWarning, match=r"1\.tar.*no bytes"):
+            assert len(ss.open(tmp_path, on_bad="skip")) == 1

@@ -1,4 +1,5 @@
 import codecs
+import random
 from itertools import product
 
 import pytest
@@ -112,3 +113,20 @@ def test_the_spec_has_the_lengths_in_bytes():
 def test_resync():
     found = [Text().resync(memoryview(data), None) for data in (b"\nab\n", b"ab\nc", b"ab")]
     assert found == [1, 3, None]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_texts_are_cut_and_checked_as_python_does(seed):
+    """Lines of every length, with rare wide characters and rare bad bytes at any alignment."""
+    rng = random.Random(seed)
+    rare = ["é".encode(), "語".encode(), "🙂".encode(), b"\xf0\x9f\x99", b"\xc3", b"\x80"]
+    rare = rare[: 3 if seed % 2 else 6]
+    lines = []
+    for _ in range(400):
+        line = b"x" * rng.choice([0, 1, 2, 63, rng.randrange(600), rng.randrange(9000)])
+        at = rng.randint(0, len(line))
+        lines.append(line[:at] + rng.choice(rare) * (rng.random() < 0.1) + line[at:])
+    good = [line.decode() for line in lines if line.decode(errors="ignore").encode() == line]
+    _, bad, _, elements = read(Text(), b"\n".join([*lines, b"end"]), step=100_003)
+    assert elements == [*good, "end"]
+    assert len(bad) == len(lines) - len(good)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from shardstream.indexer.indexing import index
+from shardstream.indexer.build import index
 from tests.support.corpora import write, write_corpus
 
 # A cluster leaves helpers of multiprocessing behind, so it gets a process of its own.
@@ -12,7 +12,7 @@ DASK = """
 import os, signal
 from functools import partial
 from distributed import Client, LocalCluster
-from shardstream.indexer.indexing import index
+from shardstream.indexer.build import index
 
 def die_once(task):
     result = task()
@@ -36,7 +36,7 @@ PROCESSES = """
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from shardstream.errors import BadRecordError
-from shardstream.indexer.indexing import index
+from shardstream.indexer.build import index
 
 with ProcessPoolExecutor(2, get_context("spawn")) as executor:
     index("data", "there.manifest", executor=executor)

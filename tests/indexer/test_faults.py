@@ -11,7 +11,7 @@ import zstandard
 
 from shardstream.errors import BadRecordError, ShardstreamWarning, StaleManifestError
 from shardstream.formats.text import Text
-from shardstream.indexer.indexing import index, open_manifest
+from shardstream.indexer.build import index, open_manifest
 from shardstream.storage.cache import Cache
 from tests.support.corpora import flipped, read_all, scans, write, write_corpus, write_lines
 from tests.support.leaks import no_leaks
@@ -37,9 +37,9 @@ def test_an_interrupted_index_keeps_the_old_manifest_and_the_files_it_finished(
     before = files_in(tmp_path)
     script = f"""
         from shardstream.indexer.journal import Journal
-        from shardstream.indexer.parallel import _Run
+        from shardstream.indexer.parallel_scan import _ParallelScan
 
-        add, drive = Journal.add, _Run.drive
+        add, drive = Journal.add, _ParallelScan.drive
         def add_then_signal(journal, files):
             add(journal, files)
             if len(journal) == 2:
@@ -48,7 +48,7 @@ def test_an_interrupted_index_keeps_the_old_manifest_and_the_files_it_finished(
             while files[0].path[-5] > "1" and not run._stopped:
                 os.sched_yield()
             drive(run, files)
-        Journal.add, _Run.drive = add_then_signal, drive_two
+        Journal.add, _ParallelScan.drive = add_then_signal, drive_two
         signal.signal(signal.SIGINT, signal.default_int_handler)
         index(".", workers=1)
     """
@@ -69,8 +69,8 @@ def test_a_kill_while_writing_or_caching_leaves_no_partial_file(tmp_path, cache,
     open_manifest(tmp_path)
     before = files_in(tmp_path)
     script = f"""
-        from shardstream.storage.writing import Draft
-        Draft.publish = lambda draft: os.kill(os.getpid(), signal.SIGKILL)
+        from shardstream.storage.atomic import TempFile
+        TempFile.publish = lambda draft: os.kill(os.getpid(), signal.SIGKILL)
         {work}
     """
     assert run(tmp_path, script).returncode == -signal.SIGKILL
@@ -205,7 +205,7 @@ def test_a_file_that_is_cut_under_the_indexer_is_named(tmp_path):
 
 
 def test_a_file_that_is_edited_under_the_indexer_is_named(tmp_path, monkeypatch):
-    path, scan = write_lines(tmp_path / "a.txt", ["a"]), Text.scan
+    path, scan = write_lines(tmp_path / "a.txt", ["a" * 300_000]), Text.scan
     monkeypatch.setattr(Text, "scan", lambda *arguments: os.utime(path, (1, 1)) or scan(*arguments))
     with pytest.raises(StaleManifestError, match="while it was being indexed"):
         index(path)

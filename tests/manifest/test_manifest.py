@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from shardstream.errors import BadFileError, StaleManifestError, UsageError
-from shardstream.indexer.indexing import index, open_manifest
+from shardstream.indexer.build import index, open_manifest
 from shardstream.manifest.container import PAGE
-from shardstream.manifest.manifest import Manifest
-from shardstream.manifest.reader import Reader
+from shardstream.manifest.manifest import StoredManifest
+from shardstream.reading.reader import Reader
 from tests.support.corpora import flipped, read_all, scans, write, write_corpus, write_lines
 from tools.fuzzers import manifest as fuzzer
 
@@ -45,7 +45,7 @@ def test_it_takes_four_bytes_a_record_and_checks_only_what_is_read(tmp_path):
     path = Path(index(tmp_path).path)
     data = path.read_bytes()
     assert len(data) < 4.01 * 600_000
-    reader = Reader(Manifest(str(write(tmp_path / "damaged", flipped(data, PAGE + 99)))))
+    reader = Reader(StoredManifest(str(write(tmp_path / "damaged", flipped(data, PAGE + 99)))))
     assert reader.read([599_999]).elements() == rows[-1:]
     with pytest.raises(BadFileError, match="damaged"):
         reader.read([0])
@@ -58,14 +58,16 @@ def test_a_flip_or_a_cut_anywhere_is_refused(tmp_path):
         for damaged in (flipped(data, at), data[:at]):
             with pytest.raises(BadFileError, match=r"bad\.manifest"):
                 read_all(
-                    Manifest(str(write(tmp_path / f"{at}-{len(damaged)}bad.manifest", damaged)))
+                    StoredManifest(
+                        str(write(tmp_path / f"{at}-{len(damaged)}bad.manifest", damaged))
+                    )
                 )
 
 
 def test_a_newer_version_is_named(tmp_path):
     data = (GOLDEN / "shardstream.manifest").read_bytes()
-    path = write(tmp_path / "new.manifest", data[:8] + struct.pack("<I", 2) + data[12:])
-    with pytest.raises(BadFileError, match=r"version 2.*Upgrade"):
+    path = write(tmp_path / "new.manifest", data[:8] + struct.pack("<I", 3) + data[12:])
+    with pytest.raises(BadFileError, match=r"version 3.*Upgrade"):
         open_manifest(path)
 
 

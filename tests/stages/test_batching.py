@@ -130,7 +130,7 @@ def test_signed_and_unsigned_integers_are_not_rounded():
         (lambda ds: ds.bucket_batch(len, size=2), "name of a field"),
         (lambda ds: ds.pad(2, value={"a": {"b": 7}})[0], "outer.inner"),
         (lambda ds: ds.rename(5), "dict of new names"),
-        (lambda ds: ss.mix([ds, ds], {0: 3, 1: 1}), "as a list"),
+        (lambda ds: ss.mix([ds, ds], {"web": 3}), "not among the datasets"),
         (lambda ds: list(ds.rename({"c": "position_ids"}).pack(2)), "overwrite 'position_ids'"),
     ],
 )

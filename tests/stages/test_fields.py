@@ -6,7 +6,7 @@ import pytest
 
 import shardstream as ss
 from shardstream.stages.base import walk
-from shardstream.stages.files import Corpus
+from shardstream.stages.corpus import Corpus
 from tests.support.plain import epoch, plain
 
 

@@ -56,3 +56,31 @@ def test_refusals():
     assert "element 1 " in caught.value.__notes__[0]
     with pytest.raises(ValueError, match="select"):
         list(ss.from_items([{"a": [1], "b": [1, 2]}]).pack(3))
+
+
+@pytest.mark.parametrize("strategy", ["concat", "fit"])
+@pytest.mark.parametrize("eos", [None, 2])
+def test_bos_begins_each_document(strategy, eos):
+    documents = [[5, 6], [], [], [7]]
+    (row,) = ss.from_items(documents).pack(12, strategy=strategy, bos=1, eos=eos)
+    segments = [row["tokens"][row["segment_ids"] == n].tolist() for n in range(1, 5)]
+    expected = [[1, *document, *([eos] if eos else [])] for document in documents]
+    assert segments == expected if strategy == "concat" else sorted(segments) == sorted(expected)
+
+
+def test_bos_by_field_keeps_the_fields_aligned():
+    item = {"ids": [5, 6], "frames": np.ones((2, 2), np.float32)}
+    (row,) = ss.from_items([item]).pack(
+        4, bos={"ids": 1}, eos={"ids": 2, "frames": 2}, value={"frames": -1}
+    )
+    assert row["ids"].tolist() == [1, 5, 6, 2]
+    assert row["frames"].tolist() == [[-1, -1], [1, 1], [1, 1], [2, 2]]
+
+
+def test_bos_counts_in_the_length_and_in_a_state():
+    ds = ss.from_items([[5, 6]] * 4)
+    with pytest.raises(ValueError, match="4 values does not fit a row of 3"):
+        list(ds.pack(3, strategy="fit", bos=1, eos=2))
+    state = ss.Loader(ds.pack(3), workers=0).state_dict()
+    with pytest.raises(ss.ShardstreamError):
+        ss.Loader(ds.pack(3, bos=1), workers=0).load_state_dict(state)

@@ -36,6 +36,12 @@ def test_the_limit_holds_for_several_writers(cache):
     assert [set(view) for view in views] == [{number} for number in range(200)]
 
 
+def test_large_parts_are_stored_whole(cache):
+    shards, parts = Cache(str(cache), 1 << 30), [os.urandom(n) for n in (1 << 20, 0, 700_001)]
+    shards.put(hashed_name(0), map(memoryview, parts))
+    assert shards.get(hashed_name(0)) == b"".join(parts)
+
+
 def test_an_entry_over_the_limit_is_given_but_not_kept(cache):
     shards = Cache(str(cache), ENTRY - 1)
     assert put(shards, 7) == b"\7" * (ENTRY - 4)

@@ -16,19 +16,19 @@ from shardstream.errors import (
     StaleManifestError,
     StorageError,
 )
-from shardstream.indexer.finding import find
-from shardstream.indexer.indexing import index, open_manifest
-from shardstream.indexer.verifying import verify
-from shardstream.manifest.reader import Reader
+from shardstream.indexer.build import index, open_manifest
+from shardstream.indexer.find import find
+from shardstream.indexer.verify import verify
+from shardstream.reading.reader import Reader
 from shardstream.storage import remote
 from shardstream.storage.cache import Cache
-from shardstream.storage.files import Storage
+from shardstream.storage.local import Storage
 from tests.support import corpora, servers
 from tests.support.corpora import (
     bgzf,
+    counting_io,
     flipped,
     lines,
-    moving,
     read_all,
     rewrite,
     scans,
@@ -76,7 +76,7 @@ def test_a_remote_corpus_is_the_local_one(site, trouble):
     manifest = opened(site)
     assert manifest.digest == open_manifest(site.folder).digest
     fetch_all(Reader(manifest))
-    with moving() as moved:
+    with counting_io() as moved:
         assert shuffled_equals(pickle.loads(pickle.dumps(manifest)), [*chain(*rows)])
     assert moved.fetched == 0
     assert verify(manifest).differences == []
@@ -104,6 +104,9 @@ def test_a_shuffled_split_resumes_on_workers_as_it_does_locally(site):
 def test_tables_are_read_remotely(site):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     pq.write_table(pa.table({"a": range(100)}), site.folder / "x.parquet", row_group_size=30)
+    with pa.ipc.new_stream(site.folder / "z.arrow", pa.schema({"a": pa.int64()})) as writer:
+        writer.write_table(pa.table({"a": range(100)}), 30)
+    assert shuffled_equals(opened(site, "z.arrow"), [{"a": a} for a in range(100)])
     np.save(site.folder / "y.npy", np.arange(50))
     assert shuffled_equals(opened(site, "x.parquet"), [{"a": a} for a in range(100)])
     assert shuffled_equals(opened(site, "y.npy"), list(range(50)))
@@ -112,7 +115,7 @@ def test_tables_are_read_remotely(site):
 def test_one_record_costs_one_shard(site):
     rows = write_corpus(site.folder, files=1, count=3000)
     reader = Reader(opened(site))
-    with moving() as moved:
+    with counting_io() as moved:
         assert reader.read([1500]).elements() == [rows[1500]]
     assert 0 < moved.fetched <= 1.5 * corpora.SHARD
 
@@ -132,7 +135,7 @@ def test_a_manifest_uploaded_with_its_corpus_is_fetched_as_needed(site, tmp_path
     write_lines(tmp_path / "local" / "a.txt", rows)
     size = (tmp_path / "local" / index(tmp_path / "local").path).stat().st_size
     shutil.copytree(tmp_path / "local", site.folder / "copy")
-    with scans() as scanned, moving() as moved:
+    with scans() as scanned, counting_io() as moved:
         manifest = opened(site, "copy")
         assert Reader(manifest).read([7]).elements() == ["7"]
     assert scanned == []

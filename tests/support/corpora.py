@@ -1,4 +1,4 @@
-"""Small corpora, and short ways to read them below the Dataset."""
+"""Helpers that write small corpora, and read them with a `Reader` instead of a Dataset."""
 
 import gzip
 import json
@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import zstandard
 
-from shardstream.indexer import scanning
-from shardstream.manifest.reader import Reader
+from shardstream.indexer import scan
+from shardstream.reading.reader import Reader
 from shardstream.storage.counters import counters
 
 SHARD = 4096
@@ -22,12 +22,13 @@ SHARD = 4096
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    """So that kilobytes make many shards, and a file of 64 KiB is scanned in pieces."""
-    monkeypatch.setattr(scanning, "SHARD_BYTES", SHARD)
-    monkeypatch.setattr(scanning, "PIECE_BYTES", 8 * SHARD)
+    """Shrinks shards, so that kilobytes make many, and a file of 64 KiB is scanned in parallel."""
+    monkeypatch.setattr(scan, "SHARD_BYTES", SHARD)
+    monkeypatch.setattr(scan, "SEGMENT_BYTES", 8 * SHARD)
 
 
 def lines(count, seed=0, longest=120):
+    """Distinct lines of text of random lengths, each with a character that is not ASCII."""
     rng = np.random.default_rng(seed)
     sizes = rng.integers(0, longest // 2, count).tolist()
     return [f"{seed}:{number} é{rng.bytes(size).hex()}" for number, size in enumerate(sizes)]
@@ -44,7 +45,7 @@ def write(path, data):
 
 
 def write_lines(path, rows):
-    """Compressed as the name says."""
+    """Writes rows as lines, compressed if the path ends in .gz or .zst."""
     compress = {".gz": gzip.compress, ".zst": zstandard.compress}.get(path.suffix, bytes)
     return write(path, compress(text_of(rows)))
 
@@ -54,7 +55,7 @@ def write_jsonl(path, records):
 
 
 def write_corpus(folder, files=3, count=200, suffix=".txt"):
-    """Gives every line."""
+    """Writes several text files into `folder`, and returns all their lines in order."""
     parts = [lines(count, seed) for seed in range(files)]
     for number, part in enumerate(parts):
         write_lines(folder / f"{number:05}{suffix}", part)
@@ -62,28 +63,31 @@ def write_corpus(folder, files=3, count=200, suffix=".txt"):
 
 
 def rewrite(path, data):
-    """With a later time, however coarse the file system's clock."""
+    """Replaces a file's bytes and makes its time later, however coarse the file system's clock."""
     before = path.stat().st_mtime_ns
     path.write_bytes(data)
     os.utime(path, ns=(before + 10**9, before + 10**9))
 
 
 def overwrite_unnoticed(path, data):
-    """With the same size and time."""
+    """Replaces a file's bytes but keeps its size and time, so only a checksum can tell."""
     status = path.stat()
     assert path.write_bytes(data) == status.st_size
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def flipped(data, at):
+    """`data` with one bit of the byte at `at` flipped."""
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
-def pieces(data, size):
+def slices_of(data, size):
     return [data[at : at + size] for at in range(0, len(data), size)]
 
 
 def bgzf(data, size=1000):
+    """Compresses `data` as bgzip does, in gzip members of `size` plain bytes each."""
+
     def member(plain):
         deflated = zlib.compress(plain, wbits=-15)
         head = struct.pack(
@@ -91,7 +95,7 @@ def bgzf(data, size=1000):
         )
         return head + deflated + struct.pack("<II", zlib.crc32(plain), len(plain))
 
-    return b"".join(map(member, [*pieces(data, size), b""]))
+    return b"".join(map(member, [*slices_of(data, size), b""]))
 
 
 def read_all(manifest, **options):
@@ -99,14 +103,15 @@ def read_all(manifest, **options):
 
 
 def shuffled_equals(manifest, expected):
+    """Whether reading all of a manifest's records in a random order gives `expected`'s."""
     positions = np.random.default_rng(0).permutation(len(expected))
     found = Reader(manifest).read(positions).elements()
     return len(manifest) == len(expected) and found == [expected[at] for at in positions]
 
 
 @contextmanager
-def moving():
-    """Afterwards, holds the bytes that were read, decoded and fetched in the block."""
+def counting_io():
+    """Gives counters that, after the `with` block, hold the bytes it read, decoded and fetched."""
     moved = replace(counters)
     yield moved
     for name, before in vars(moved).items():
@@ -115,7 +120,7 @@ def moving():
 
 @contextmanager
 def scans():
-    """Afterwards, holds the number of files that each indexer in the block scanned."""
+    """Gives a list that gains the number of files scanned by each indexing in the `with` block."""
     counts, log, handler = [], logging.getLogger("shardstream"), logging.Handler()
     handler.emit = lambda record: (
         record.msg.startswith("Scanning") and counts.append(record.args[0])

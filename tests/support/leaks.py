@@ -9,7 +9,7 @@ import psutil
 
 
 def descriptors(pid="self"):
-    """What each open descriptor refers to."""
+    """Each open descriptor of a process, with what it refers to."""
     found = set()
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with suppress(FileNotFoundError):  # The listing's own descriptor.
@@ -28,7 +28,7 @@ def shared_memory(pid="self"):
     return sizes
 
 
-def holdings():
+def open_resources():
     gc.collect()
     children = psutil.Process().children(recursive=True)
     return {
@@ -40,8 +40,11 @@ def holdings():
 
 @contextmanager
 def no_leaks():
-    """Batches that the block still refers to count as leaks, so do the work in a function."""
-    before = holdings()
+    """Fails if the block leaves a new child process, descriptor or slot of shared memory behind.
+
+    Batches that the block's variables still refer to count as leaks, so do the work in a function.
+    """
+    before = open_resources()
     yield
-    leaked = holdings() - before
+    leaked = open_resources() - before
     assert not leaked, f"left behind: {sorted(leaked)}"

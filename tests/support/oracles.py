@@ -1,6 +1,7 @@
-"""Checks that the core reads any bytes as Python, `json` and `protobuf` do.
+"""Checks that text, JSON and TFRecord are read as Python, `json` and `protobuf` read them.
 
-Tests give them drawn values, and tools/fuzz gives them mutated bytes.
+Tests call these with generated values, and the fuzzers with mutated bytes. `step` is how many more
+bytes each call of `scan` is given. `references.py` does the same for CSV and MessagePack.
 """
 
 import codecs
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from shardstream import _core
 from shardstream.errors import BadFileError
-from shardstream.formats.base import Header, RecordFormat, Records
+from shardstream.formats.interface import Header, RecordFormat, Records
 from shardstream.formats.jsonl import JsonLines
 from shardstream.formats.text import Text
 from shardstream.formats.tfrecord import TFRecord
@@ -25,14 +26,14 @@ from tests.support.scanning import scan_in_steps
 BAD = object()
 
 
-def fenced(data):
+def exact_copy(data):
     """A copy with no spare byte at either end, so that a sanitizer sees a read past it."""
     return memoryview(np.frombuffer(data, np.uint8).copy())
 
 
 @dataclass
-class Bare:
-    """A format that takes a file's first bytes as they come, and scans fenced copies."""
+class FixedHeader:
+    """Wraps a format to use a given header instead of reading one, and to scan exact copies."""
 
     format: RecordFormat
     start: Header
@@ -41,7 +42,7 @@ class Bare:
         return self.start
 
     def scan(self, data, context, final):
-        return self.format.scan(fenced(data), context, final)
+        return self.format.scan(exact_copy(data), context, final)
 
     def merge(self, surveys):
         return self.format.merge(surveys)
@@ -49,15 +50,18 @@ class Bare:
 
 def records_of(data, starts, stops):
     starts, stops = np.array(starts, np.int64), np.array(stops, np.int64)
-    return Records([fenced(data)], [None], np.zeros_like(starts), starts, stops)
+    return Records([exact_copy(data)], [None], np.zeros_like(starts), starts, stops)
 
 
 def read(format, data, step=1 << 30, header=None):
-    """The starts, the bad records, the survey and the elements, which both kernels must give."""
+    """Scans and decodes `data`, and returns the starts, bad records, survey and elements.
+
+    It does so with and without the core's vector instructions, and checks that both agree.
+    """
     results = []
     for vectors in False, True:
         _core.use_vectors(vectors)
-        _, starts, bad, survey = scan_in_steps(Bare(format, header or Header()), data, step)
+        _, starts, bad, survey = scan_in_steps(FixedHeader(format, header or Header()), data, step)
         records = records_of(data, starts, [*starts, len(data)][1:])
         results.append(
             (starts, bad, survey, format.decode(records, format.spec(survey)).elements())
@@ -68,7 +72,7 @@ def read(format, data, step=1 << 30, header=None):
 
 
 def same(found, expected):
-    """Equal in value and in type, but that an integer may come as the equal float."""
+    """Whether two values are equal in value and type, though an int may be found as a float."""
     if type(expected) is int and type(found) is float:
         return found == expected
     if type(found) is not type(expected):
@@ -85,7 +89,10 @@ def same(found, expected):
 
 
 def check_records(format, parts, expected, step):
-    """`expected` has a value, or BAD, for each of `parts` that is a record, by its index."""
+    """Checks the scan of `parts` joined, and returns the elements found and those expected.
+
+    `expected` maps the index of each part that is a record to its value, or to BAD.
+    """
     offsets = list(accumulate(map(len, parts), initial=0))
     good = [index for index, value in expected.items() if value is not BAD]
     starts, bad, survey, elements = read(format, b"".join(parts), step)
@@ -101,6 +108,7 @@ def split_lines(data):
 
 
 def attempt(function, *arguments):
+    """The function's result, or BAD if it refuses its input."""
     try:
         return function(*arguments)
     except (ValueError, DecodeError):
@@ -129,7 +137,7 @@ def check_json_lines(data, step):
 
 
 def check_json_array(data, step):
-    """`data` begins with a bracket. If it is not JSON, something must be refused."""
+    """Checks a file that begins with a bracket: if it is not JSON, something must be refused."""
     format, expected = JsonLines(max_depth=900), loads(data)
     try:
         header = format.header(data, "a.json")
@@ -162,11 +170,11 @@ def check_features(elements, expected):
 
 
 def check_examples(payloads, step):
-    """We may refuse what protobuf takes, but only a message that is not plainly an Example."""
+    """Checks Examples against protobuf. Only a payload that is not a plain one may be refused."""
     format, parts = TFRecord(), list(map(tfrecord.frame, payloads))
     expected = {}
     for index, (payload, part) in enumerate(zip(payloads, parts, strict=True)):
-        if format.scan(fenced(part), None, True).bad:
+        if format.scan(exact_copy(part), None, True).bad:
             assert not tfrecord.is_plain(payload)
             expected[index] = BAD
         else:
@@ -175,7 +183,7 @@ def check_examples(payloads, step):
 
 
 def check_framing(data, step):
-    """After a damaged header, reading goes on at the next record that is whole."""
+    """Checks TFRecord framing: after a damaged header, reading goes on at the next whole record."""
 
     def sound(at, size):
         return tfrecord.checked(data[at : at + size]) == data[at : at + size + 4]
@@ -201,7 +209,10 @@ def check_framing(data, step):
 
 
 def check_stale(format, indexed, data, start, stop):
-    """Decoding other bytes than those surveyed, from anywhere, is refused or is well formed."""
+    """Checks that decoding `data` with the spec of `indexed` is refused or gives one element.
+
+    This is what happens when a file changes after it was indexed.
+    """
     spec = format.spec(read(format, indexed)[2])
     with suppress(BadFileError):
         assert len(format.decode(records_of(data, [start], [stop]), spec).elements()) == 1

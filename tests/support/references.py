@@ -13,22 +13,22 @@ import msgpack
 import numpy as np
 
 from shardstream.errors import BadFileError
-from shardstream.formats.base import Header
 from shardstream.formats.csv import Csv
+from shardstream.formats.interface import Header
 from shardstream.formats.msgpack import MessagePack
 from shardstream.formats.msgpack_values import unpack
-from tests.support.oracles import Bare, records_of, same
+from tests.support.oracles import FixedHeader, records_of, same
 from tests.support.scanning import scan_in_steps
 
 
-def _read(format, data, step, context=None):
-    _, starts, bad, survey = scan_in_steps(Bare(format, Header(0, context)), data, step)
+def read_with(format, data, step, context=None):
+    _, starts, bad, survey = scan_in_steps(FixedHeader(format, Header(0, context)), data, step)
     records = records_of(data, starts, [*starts, len(data)][1:])._replace(contexts=[context])
     return format.decode(records, format.spec(survey)).elements(), bad
 
 
 def check_stale(format, indexed, data, start, stop, context=None):
-    """Decoding other bytes than those surveyed, from anywhere, is refused or is well formed."""
+    """Like `oracles.check_stale`, for formats whose files may need a `context`."""
     spec = format.spec(format.scan(memoryview(indexed), context, True).survey)
     records = records_of(data, [start], [stop])._replace(contexts=[context])
     with suppress(BadFileError):
@@ -36,6 +36,7 @@ def check_stale(format, indexed, data, start, stop, context=None):
 
 
 def _spells(cell, value):
+    """Whether `value` is a faithful reading of the text of a CSV cell."""
     if isinstance(value, int):
         return str(value) == cell.strip(" ")
     if not isinstance(value, float):
@@ -48,14 +49,18 @@ def _spells(cell, value):
     return near and whole and same(value, float(cell))
 
 
-def check_csv(data, step, quoting):
-    """`data` has no header, and should have two columns."""
-    format = Csv(delimiter=",", names=["p", "q"], quoting=quoting)
-    elements, bad = _read(format, data, step, format.header(b"", "a.csv").context)
+def check_csv(data, step, quoting, escape=None):
+    """Checks CSV against `csv.reader`. `data` has no header, and should have two columns.
+
+    An `escape` in `data` must come before a quote or another escape: that reader drops any other.
+    """
+    options = {"escape": escape, "escape_unquoted": True} if escape else {}
+    format = Csv(delimiter=",", names=["p", "q"], quoting=quoting, **options)
+    elements, bad = read_with(format, data, step, format.header(b"", "a.csv").context)
     try:
         lines = io.StringIO(data.decode(), newline="").readlines()
         mode = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-        reader = csv.reader(lines, strict=True, quoting=mode)
+        reader = csv.reader(lines, strict=True, quoting=mode, escapechar=escape)
         rows = [row for row in reader if lines[reader.line_num - 1].strip(", \t\r\n")]
     except (csv.Error, UnicodeError):
         assert bad
@@ -67,7 +72,7 @@ def check_csv(data, step, quoting):
 
 
 def identical(found, expected):
-    """As `same`, with tuples, keys of any type, and dtypes."""
+    """Like `same`, but also compares tuples, keys of any type, and dtypes."""
     if isinstance(expected, np.ndarray | np.generic) and found.dtype != expected.dtype:
         return False
     if type(found) is type(expected) and type(found) in (tuple, list):
@@ -81,7 +86,10 @@ def identical(found, expected):
 
 
 def check_msgpack(data, step):
-    """The package finds each object's end and value. Only our own extension may hide damage."""
+    """Checks MessagePack against the `msgpack` package, which finds each object's end and value.
+
+    The two may disagree about damage only in data that uses our extension type.
+    """
     walker = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0)
     expected, start, broken = [], 0, False
     try:
@@ -96,7 +104,7 @@ def check_msgpack(data, step):
         broken = True
     ours = b"Sss" in data
     try:
-        elements, bad = _read(MessagePack(), data, step)
+        elements, bad = read_with(MessagePack(), data, step)
     except BadFileError:
         assert broken or ours
         return

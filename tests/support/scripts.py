@@ -11,8 +11,8 @@ PRELUDE = """
 import os, re, resource, shutil, signal, sys, threading
 import numpy as np
 import shardstream as ss
-from shardstream.indexer.indexing import index, open_manifest
-from shardstream.manifest.reader import Reader
+from shardstream.indexer.build import index, open_manifest
+from shardstream.reading.reader import Reader
 
 def outcome(work, *arguments):
     try:
@@ -49,5 +49,5 @@ def run(folder, script, mounts=None):
 
 def output(folder, script, mounts=None):
     done = run(folder, script, mounts)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.splitlines()

@@ -1,4 +1,4 @@
-"""A web server and an S3 server on loopback, whose requests can fail, break off or be slow."""
+"""A web server and an S3 server on loopback, whose requests can fail, break off or stall."""
 
 import http.client
 import random
@@ -8,14 +8,15 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
+from tests.support import loopback
 from tests.support.waiting import wait_until
 
 KEY, SECRET = "test-key-id", "test-secret-key"
@@ -23,7 +24,10 @@ KEY, SECRET = "test-key-id", "test-secret-key"
 
 @dataclass
 class Site:
-    """What is in `folder` is served at `url`. Its other fields may be changed at any time."""
+    """A test server's settings and request log. The files in `folder` are served at `url`.
+
+    The settings for faults may be changed at any time.
+    """
 
     folder: Path
     url: str = ""
@@ -31,9 +35,18 @@ class Site:
     failing: float = 0
     """The share of requests that get a 503."""
     cutting: float = 0
-    """The share whose body breaks off half way."""
+    """The share of responses whose body breaks off half way."""
+    stalling: float = 0
+    """The share of requests that stall for good: half before the headers, half in the body."""
+    throttling: float = 0
+    """The share of requests that get a 429, with a Retry-After of `retry_after` seconds."""
+    retry_after: int = 0
+    down_until: float = 0
+    """Until this `time.monotonic()`, requests get a 503 or have their connection closed."""
+    meddle: Callable = lambda request: None
+    """May return the status, headers and body that answer a request instead."""
     delay: float = 0
-    """Seconds."""
+    """Seconds to wait before each response."""
     ranges: bool = True
     """Whether the web server honours Range."""
     password: str | None = None
@@ -45,10 +58,13 @@ class Site:
 
 @contextmanager
 def serving(site, upstream=None):
-    """Serves the site's folder, or relays the server at the port `upstream`. Gives its port."""
-    rng = random.Random(0)
+    """Runs a server that adds the site's faults to its responses, and yields its port.
 
-    class Handler(BaseHTTPRequestHandler):
+    It serves the site's folder, or relays the server at the port `upstream` if that is given.
+    """
+    rng, closing = random.Random(0), threading.Event()
+
+    class Handler(loopback.QuietHandler):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
@@ -56,41 +72,57 @@ def serving(site, upstream=None):
             site.requests.append((self.command, self.path, self.headers["Range"]))
             sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
             time.sleep(site.delay)
-            luck = rng.random()
-            if luck < site.failing:
+            fault = _fault(site, rng)
+            site.faults += fault is not None
+            self.close_connection |= fault in ("close", "cut", "stall", "stall in body")
+            if fault == "stall":
+                closing.wait()
+            if fault in ("close", "stall"):
+                return
+            if fault == "fail":
                 status, headers, body = 503, {}, b""
+            elif fault == "throttle":
+                status, headers, body = 429, {"Retry-After": site.retry_after}, b""
             else:
-                status, headers, body = (
-                    _relay(self, sent, upstream) if upstream else _file(self, site)
+                status, headers, body = site.meddle(self) or (
+                    _relay(self, sent, upstream) if upstream else file_answer(self, site)
                 )
             self.send_response_only(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
-                self.send_header(name, value)
+                if value is not None:
+                    self.send_header(name, value)
             self.end_headers()
-            if luck < site.failing + site.cutting:
-                body, self.close_connection = body[: len(body) // 2], True
-                site.faults += 1
+            if fault in ("cut", "stall in body"):
+                body = body[: len(body) // 2]
             site.sent += len(body)
             self.wfile.write(body)
+            if fault == "stall in body":
+                closing.wait()
 
-        do_GET = do_HEAD = do_PUT = do_POST = answer
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = answer
 
-        def handle(self):
-            with suppress(ConnectionError):
-                super().handle()
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 256
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with loopback.listening(Handler) as port:
         try:
-            yield server.server_port
+            yield port
         finally:
-            server.shutdown()
+            closing.set()
 
 
-def _file(request, site):
+def _fault(site, rng):
+    """Draws what goes wrong with a request, if anything does."""
+    luck = rng.random()
+    if time.monotonic() < site.down_until:
+        return "fail" if luck < 0.5 else "close"
+    shares = {"fail": site.failing, "cut": site.cutting, "throttle": site.throttling}
+    shares |= {"stall": site.stalling / 2, "stall in body": site.stalling / 2}
+    for fault, share in shares.items():
+        if (luck := luck - share) < 0:
+            return fault
+    return None
+
+
+def file_answer(request, site):
+    """The status, headers and body that answer a request for a file or a folder's page of links."""
     url = urlsplit(request.path)
     if site.password and site.password not in f"{url.query} {request.headers['Authorization']}":
         return 403, {}, b""
@@ -118,9 +150,11 @@ def _file(request, site):
 
 
 def _relay(request, body, port):
+    """Passes a request to the server at `port`, and returns its status, headers and body."""
     connection = http.client.HTTPConnection("127.0.0.1", port)
     try:
-        connection.request(request.command, request.path, body or None, dict(request.headers))
+        target = re.sub("^http://[^/]*", "", request.path)  # A proxy is sent the whole URL.
+        connection.request(request.command, target, body or None, dict(request.headers))
         response = connection.getresponse()
         headers = {
             name: value for name, value in response.getheaders() if name != "Transfer-Encoding"
@@ -139,12 +173,16 @@ def web_site(folder):
 
 
 @contextmanager
-def s3_site(folder):
-    """`folder` is the bucket. Needs rclone."""
+def s3_site(folder, listings_last="0s"):
+    """Serves `folder` as an S3 bucket, with rclone behind the server that adds faults.
+
+    Keeping listings makes rclone much faster, but it then misses changes made past it.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         upstream = probe.getsockname()[1]
     command = ["rclone", "serve", "s3", folder.parent, "--addr", f"127.0.0.1:{upstream}"]
-    command += ["--auth-key", f"{KEY},{SECRET}", "--config", "", "--dir-cache-time", "0s", "-q"]
+    command += ["--auth-key", f"{KEY},{SECRET}", "--config", "", "-q"]
+    command += ["--dir-cache-time", listings_last]
 
     def listening():
         assert process.poll() is None, "rclone has ended"

@@ -7,6 +7,7 @@ import numpy as np
 
 
 def call(task, allocate):
+    """The job: runs a task that is a function of `allocate`."""
     return task(allocate)
 
 
@@ -23,5 +24,5 @@ def counting(count, size=0):
 
 
 def counts(arrays):
-    """What `counting` wrote, provided that each array is all of one value."""
+    """The value that `counting` wrote in each array, or None for an array whose values differ."""
     return [int(array[0]) if array.min() == array.max() else None for array in arrays]

@@ -20,7 +20,10 @@ def _message(name, *parts):
 
 
 def _map(name, entry, kind):
-    """Spelt as the list of entries that it is: protobuf drops a map's that has an unknown field."""
+    """A map field, declared as the repeated entries that it is on the wire.
+
+    With a real map, protobuf would drop an entry that has an unknown field.
+    """
     pair = _field("key", 1, "STRING") + _field("value", 2, kind)
     nested = f'nested_type {{ name: "{entry}" {pair} }}'
     return nested + _field(name, 1, entry, "REPEATED")
@@ -73,9 +76,9 @@ def _fill(feature, values):
 
 
 def example(features):
-    """A dict of numbers, bytes, str, sequences of them, `Steps` or None (no kind), serialised.
+    """Serialises a dict of numbers, bytes, str, sequences of those, `Steps` or None (no kind).
 
-    An empty list is of integers; an empty float array is of floats.
+    An empty list is stored as integers, and an empty float array as floats.
     """
     message = SequenceExample()
     message.context.SetInParent()
@@ -122,7 +125,7 @@ def is_plain(payload):
 
 
 def checked(data):
-    """`data` and its masked checksum."""
+    """`data` followed by its masked checksum."""
     crc = _core.crc32c(data)
     return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
@@ -134,6 +137,7 @@ def frame(record):
 
 
 def payloads(data):
+    """Yields the payload of each record in the bytes of a TFRecord file."""
     at = 0
     while at < len(data):
         (length,) = struct.unpack_from("<Q", data, at)

@@ -30,3 +30,16 @@ def check_two_epochs(ranks, count, steps):
     )
     assert sorted(first) == sorted(second) == list(range(count))
     assert first != second
+
+
+def stream(count):
+    """Batches of four, of a length that is not known, for ranks that may take uneven steps."""
+    return without_length(examples(count).shuffle()).batch(4)
+
+
+def check_resumed_stream(before, after, count):
+    """Given each rank's ids at each step of two runs: between them they hold each id once."""
+    first, second = ([n for rank in run for step in rank for n in step] for run in (before, after))
+    assert first
+    assert second
+    assert sorted(first + second) == list(range(count))

@@ -11,6 +11,12 @@ def leak_check():
         yield
 
 
+@pytest.fixture(params=[[], ["json"]], ids=["fresh", "forks"])
+def both_starts(request, monkeypatch):
+    """Runs a test on fresh interpreters, and on a fork server's workers."""
+    monkeypatch.setattr("shardstream.workers.pool.shared_libraries", lambda _: request.param)
+
+
 @pytest.fixture(scope="module")
 def pool():
     """One worker, shared by a module's tests."""

@@ -54,10 +54,10 @@ def test_an_exception_arrives_in_order_as_itself(pool, kind, make):
         error.detail = [1, 2]
         raise error from ZeroDivisionError("the first cause")
 
-    ticket = pool.submit(task)
-    assert next(ticket) == 1
+    handle = pool.submit(task)
+    assert next(handle) == 1
     with pytest.raises(kind) as caught:
-        next(ticket)
+        next(handle)
     error = caught.value
     assert (type(error).__name__, str(error)) == (kind.__name__, str(make()))
     assert type(error) is kind
@@ -66,7 +66,7 @@ def test_an_exception_arrives_in_order_as_itself(pool, kind, make):
     assert f'File "{__file__}"' in shown
     assert "raise error from ZeroDivisionError" in shown
     assert "ZeroDivisionError: the first cause" in shown
-    assert list(ticket) == []
+    assert list(handle) == []
 
 
 def test_an_exception_whose_text_needs_what_cannot_travel(pool):
@@ -100,7 +100,7 @@ def test_each_warning_is_issued_once_per_pool(leak_check):
         warnings.simplefilter("always")
         pids = set()
         while len(pids) < 2:
-            pids.update(next(ticket) for ticket in [pool.submit(task) for _ in range(8)])
+            pids.update(next(handle) for handle in [pool.submit(task) for _ in range(8)])
     found = [(str(warning.message), warning.category, warning.filename) for warning in caught]
     assert found == [(text, DeprecationWarning, __file__) for text in ("first", "second")]
 
@@ -112,10 +112,10 @@ def test_the_trainer_s_filters_decide_and_lose_no_result(pool):
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module=__name__)
-        ticket = pool.submit(task)
+        handle = pool.submit(task)
         with pytest.raises(UserWarning, match="careful"):
-            next(ticket)
-        assert list(ticket) == [1]
+            next(handle)
+        assert list(handle) == [1]
 
 
 def test_log_records_are_forwarded_from_any_thread(caplog, leak_check):

@@ -15,6 +15,7 @@ DRIVERS = sorted(path.stem for path in Path(__file__).parent.glob("[!_]*.py"))
 
 
 def run(name: str, seed: int, seconds: float) -> None:
+    """Runs one driver's trials with consecutive seeds, at least once and until the time is up."""
     trial = import_module(f"{__package__}.{name}").trial
     # A sanitizer ends the process on the spot, so the seed must already be on disk.
     note = Path(gettempdir(), f"shardstream-fuzz-{name}-{os.getpid()}.seed")

@@ -1,4 +1,4 @@
-"""Small changes to well-formed bytes, which keep most of a parser's way open."""
+"""Random helpers for the fuzzers. Edits are small, so that a parser gets deep into the data."""
 
 from collections.abc import Sequence
 from random import Random
@@ -17,7 +17,7 @@ def mutated(rng: Random, data: bytes, words: Sequence[bytes] = ()) -> bytes:
 
 
 def size(rng: Random) -> int:
-    """Mostly small, and at times longer than a few vectors."""
+    """A random length: mostly small, and at times longer than a few SIMD vectors."""
     return rng.randrange(rng.choice([2, 4, 4, 20, 150]))
 
 
@@ -27,4 +27,5 @@ def step(rng: Random, data: bytes) -> int:
 
 
 def span(rng: Random, data: bytes) -> list[int]:
+    """A random start and stop in `data`, or half of the time all of it."""
     return rng.choice([[0, len(data)], sorted(rng.randint(0, len(data)) for _ in range(2))])

@@ -12,13 +12,14 @@ UNKNOWN = [b"\x20\x07", b"\x2a\x02hi", b"\x35abcd", b"\x39abcdefgh"]
 
 
 def message(rng: Random, fields: list[bytes]) -> bytes:
-    """At times it has a field that is unknown, or one twice."""
+    """Joins the fields of a message, at times adding an unknown field or repeating one."""
     if rng.random() < 0.05:
         fields.insert(rng.randint(0, len(fields)), rng.choice(UNKNOWN + fields))
     return b"".join(fields)
 
 
 def feature(rng: Random, kind: int, count: int) -> bytes:
+    """A `Feature` of `kind` (1 bytes, 2 floats, 3 integers), packed or not, at times damaged."""
     if rng.random() < 0.03:
         return rng.choice([b"", feature(rng, rng.randint(1, 3), 1) + feature(rng, kind, count)])
     if kind == 1:
@@ -44,6 +45,7 @@ def entry(rng: Random, name: bytes, value: bytes) -> bytes:
 
 
 def trial(rng: Random) -> None:
+    """Checks a few records of one random schema, some of them mutated."""
     names = [b"a", b"b", "é".encode(), b"", b"a rather longer name", b"c", b"d"]
     schema = [
         (

@@ -1,11 +1,22 @@
-"""JSON Lines and JSON arrays, against `json`."""
+"""JSON Lines, arrays, objects end to end and wrapped records, against `json`."""
 
 import json
 from collections.abc import Callable
 from random import Random
+from typing import Any
 
+from shardstream.errors import BadFileError
+from shardstream.formats.interface import Header
 from shardstream.formats.jsonl import JsonLines
-from tests.support.oracles import check_json_array, check_json_lines, check_stale
+from tests.support.oracles import (
+    BAD,
+    check_json_array,
+    check_json_lines,
+    check_stale,
+    loads,
+    read,
+    same,
+)
 from tools.fuzzers._mutation import mutated, size, span, step
 
 WORDS = [
@@ -29,7 +40,7 @@ def token(rng: Random) -> str:
 
 
 def real(rng: Random) -> str:
-    """Any digits, or those of a point midway between two doubles."""
+    """A decimal number with random digits, or one at or next to the midpoint of two doubles."""
     if rng.random() < 0.2:
         places = rng.choice([1, 2, 3, 30, 1075])
         digits = (rng.getrandbits(54) | 1) * 5**places + rng.randint(-1, 1)
@@ -50,7 +61,7 @@ def word(rng: Random) -> str:
 
 
 def schema(rng: Random, comma: str, depth: int = 0) -> Callable[[], str]:
-    """Makes values that are mostly alike, so that they get columns."""
+    """A function that makes JSON texts of one random structure, so that they get columns."""
     scalars = [integer, token, token, real, string, word]
     choice = rng.random() + 0.15 * depth
     if choice < 0.55:
@@ -71,6 +82,58 @@ def schema(rng: Random, comma: str, depth: int = 0) -> Callable[[], str]:
     return lambda: (rare if rng.random() < 0.02 else usual)(rng)
 
 
+def values_in(data: bytes) -> list[Any] | None:
+    """The objects and arrays that `data` holds end to end, or None if it holds anything else."""
+    values = []
+    try:
+        text = data.decode()
+        while text := text.lstrip(" \t\r\n\ufeff"):
+            value, stop = json.JSONDecoder().raw_decode(text)
+            values.append(value)
+            text = text[stop:]
+    except ValueError:
+        return None
+    return values if all(isinstance(value, dict | list) for value in values) else None
+
+
+def outcome(format: JsonLines, data: bytes, size: int, layout: str) -> Any:
+    """The elements and the bad records' offsets, or None if the file is refused."""
+    try:
+        _, bad, _, elements = read(format, data, size, Header(0, layout))
+    except BadFileError:
+        return None
+    return [elements, [offset for offset, _ in bad]]
+
+
+def check_end_to_end(rng: Random, texts: list[bytes]) -> None:
+    objects = [b'{%s"k": %s}' % (rng.choice([b"", b"\n", b"\n  "]), text) for text in texts]
+    data = mutated(rng, rng.choice([b"", b" ", b"\n", b"\r\n"]).join(objects), WORDS)
+    found, expected = outcome(JsonLines(), data, step(rng, data), "end to end"), values_in(data)
+    assert found[1] if expected is None else same(found, [expected, []])
+    assert same(found, outcome(JsonLines(), data, len(data) + 1, "end to end"))
+
+
+def check_wrapped(rng: Random, texts: list[bytes]) -> None:
+    """Sound JSON gives its array or is refused. Damage to the array itself never goes unnoticed."""
+    before = b'{"x": %s, "r": {"y":%s,\n"items" : [' % (rng.choice(texts), rng.choice(texts))
+    items, after = b",".join(texts), b'], "z": %s}, "items": []}' % rng.choice(texts)
+    format, clean = JsonLines(record_path="r.items"), before + items + after
+    data = mutated(rng, clean, WORDS)
+    found, whole = outcome(format, data, step(rng, data), "wrapped"), loads(data)
+    assert same(found, outcome(format, data, len(data) + 1, "wrapped"))
+    if whole is not BAD:
+        try:
+            expected = whole["r"]["items"]
+        except (KeyError, TypeError):
+            expected = None
+        # A key that comes twice is refused, though `json` takes the last.
+        if data.count(b'"items"') <= 2 and data.count(b'"r"') <= 1:
+            assert same(found, [expected, []] if isinstance(expected, list) else None)
+    elif found and not found[1] and data.startswith(before):
+        array = data[len(before) - 1 :].decode(errors="replace")
+        assert same(found[0], json.JSONDecoder().raw_decode(array)[0])
+
+
 def trial(rng: Random) -> None:
     make = schema(rng, rng.choice([",", ",", ", ", ", ", " ,\t "]))
     clean = [make().encode() for _ in range(rng.randint(1, 5))]
@@ -79,4 +142,6 @@ def trial(rng: Random) -> None:
     check_json_lines(data, step(rng, data))
     array = b"[" + mutated(rng, rng.choice([b",", b",\n "]).join(clean) + b"]\n", WORDS)
     check_json_array(array, step(rng, array))
+    check_end_to_end(rng, clean)
+    check_wrapped(rng, clean)
     check_stale(JsonLines(), b"\n".join(clean), lines[0], *span(rng, lines[0]))

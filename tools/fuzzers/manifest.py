@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from shardstream.errors import ShardstreamError
-from shardstream.indexer.indexing import index
-from shardstream.indexer.verifying import verify
+from shardstream.indexer.build import index
+from shardstream.indexer.verify import verify
 from shardstream.manifest.container import ContainerWriter, unpack
-from shardstream.manifest.manifest import Manifest
-from shardstream.manifest.reader import Reader
+from shardstream.manifest.manifest import StoredManifest
+from shardstream.reading.reader import Reader
 from tests.support.tfrecord import frame
 from tools.fuzzers._mutation import mutated
 
@@ -31,6 +31,7 @@ JSON = b'{"a": [1, 2], "b": {"c": "d"}}\noops\n\n{"a": [], "e": 0.5}\n'
 
 @cache
 def originals() -> tuple[TemporaryDirectory[str], list[tuple[Path, bytes, str]]]:
+    """Indexes a small corpus of each format. Gives each manifest's path, bytes and `use` text."""
     scratch = TemporaryDirectory()
     folder = Path(scratch.name)
     os.environ["SHARDSTREAM_CACHE"] = str(folder / "cache")
@@ -52,7 +53,8 @@ def originals() -> tuple[TemporaryDirectory[str], list[tuple[Path, bytes, str]]]
 
 
 def use(path: Path) -> str:
-    manifest = Manifest(str(path))
+    """Reads all that a manifest offers, and returns it as text that can be compared."""
+    manifest = StoredManifest(str(path))
     reader, positions = Reader(manifest, origin=True), np.arange(min(manifest.records, 100))
     seen = [manifest.runs, manifest.skipped, manifest.members, manifest.files]
     seen += [list(manifest.problems()), reader.read(positions).elements(), verify(manifest)[1]]
@@ -60,7 +62,7 @@ def use(path: Path) -> str:
 
 
 def changed(rng: Random, value: Any) -> Any:
-    """The same plain value, but for one place in it."""
+    """A copy of a plain value, with one item somewhere inside it replaced."""
     if isinstance(value, dict | list) and value and rng.random() < 0.9:
         value = value.copy()
         key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
@@ -70,6 +72,7 @@ def changed(rng: Random, value: Any) -> Any:
 
 
 def forge(rng: Random, data: bytes, path: Path) -> None:
+    """Writes a manifest with damage in its header or a table, and checksums that agree with it."""
     header = unpack(data[struct.unpack_from("<Q", data, 16)[0] :])
     tables = {
         name: data[32 + at : 32 + at + size] for name, (at, size) in header.pop("tables").items()
@@ -95,6 +98,7 @@ def forge(rng: Random, data: bytes, path: Path) -> None:
 
 
 def trial(rng: Random) -> None:
+    """Damages one manifest, and checks that reading it does what this module requires."""
     with warnings.catch_warnings(action="ignore"):
         path, data, expected = rng.choice(originals()[1])
         path.unlink()

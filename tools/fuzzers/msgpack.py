@@ -33,7 +33,7 @@ SCALARS: list[Callable[[Random], Any]] = [
 
 
 def schema(rng: Random, depth: int = 0) -> Callable[[], Any]:
-    """Makes values that are mostly alike, so that they get columns."""
+    """A function that makes values of one random structure, so that they get columns."""
     choice, fixed = rng.random() + 0.15 * depth, rng.choice([0, 0, 2])
     if choice < 0.45:
         keys = rng.choices(

@@ -1,9 +1,0 @@
-/* The Castagnoli checksum. */
-#pragma once
-
-#include "base.h"
-
-/* Must be called once before `crc32c`. */
-void crc32c_prepare(void);
-
-uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size);

@@ -1,7 +1,0 @@
-/* TFRecord framing: a length, its checksum, a payload and its checksum. */
-#pragma once
-
-#include "base.h"
-
-/* The first place where a length is followed by its checksum, or NULL. */
-const uint8_t *find_header(const uint8_t *at, const uint8_t *end);

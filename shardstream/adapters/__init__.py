@@ -1,0 +1,1 @@
+"""The framework-specific parts behind `shardstream.torch`, `.hf` and `.keras`."""

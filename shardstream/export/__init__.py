@@ -1,0 +1,1 @@
+"""Writing a new corpus: its files, and the folder that appears whole or not at all."""

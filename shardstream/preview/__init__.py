@@ -1,0 +1,1 @@
+"""What a notebook shows of a Dataset: its length, its fields and its first rows."""

@@ -10,13 +10,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import costs, racing, report
+from benchmarks import costs, racing, report, results
 from benchmarks.corpora import SPELLINGS
-from benchmarks.environments import WORK, note, pins
+from benchmarks.environments import PEERS, VISION, WORK, checkout, note, pins, use_checkout
 from benchmarks.processes import stop_cleanly
 from benchmarks.workloads import WORKLOADS
 
-NAMES = [*(workload.name for workload in WORKLOADS), "documents", "costs"]
+NAMES = [*(workload.name for workload in WORKLOADS), "documents", "enter", "parquet", "costs"]
 CONTESTANTS = sorted({entrant.module for workload in WORKLOADS for entrant in workload.entrants})
 
 
@@ -35,12 +35,13 @@ def arguments():
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", type=listed(NAMES), help=f"{', '.join(NAMES)} (default: all)")
-    add("--rounds", type=int, default=5)
-    add("--seconds", type=float, default=3, help="the least time that a case is measured for")
+    add("--rounds", type=int, default=3)
+    add("--seconds", type=float, default=2, help="the least time that a case is measured for")
     add("--only", type=listed(CONTESTANTS), default=CONTESTANTS, help=",".join(CONTESTANTS))
     add("--spelling", type=listed(SPELLINGS), default=["first"], help=",".join(SPELLINGS))
-    add("--finalists", type=Path, metavar="RESULTS", help="run only an earlier run's finalists")
-    add("--thorough", action="store_true", help="also run the peers' slower configurations")
+    add("--finalists", action="append", metavar="RESULTS", help="run only a run's finalists")
+    add("--checkout", metavar="FOLDER", help="measure the shardstream of another, built checkout")
+    add("--thorough", action="store_true", help="also run those who are far behind")
     add("--prepare", action="store_true", help="install, make and convert, but measure nothing")
     add("--output", type=Path, default=WORK / "results" / time.strftime("%Y%m%d-%H%M%S.json"))
     parsed = parser.parse_args()
@@ -50,10 +51,10 @@ def arguments():
     return parsed
 
 
-def finalists_in(path):
+def finalists_in(paths):
     return {
         (workload["name"], entrant["label"])
-        for workload in json.loads(path.read_text())["workloads"]
+        for workload in results.load(paths)["workloads"]
         for entrant in workload["entrants"]
         if entrant["finalist"]
     }
@@ -89,6 +90,8 @@ def machine():
 def main():
     options = arguments()
     stop_cleanly()
+    if options.checkout:
+        use_checkout(options.checkout)
     workloads = list(chosen(options))
     costed = options.spelling[:1] if "costs" in options.workloads else []
     for workload in workloads:
@@ -98,19 +101,26 @@ def main():
     if options.prepare:
         return 0
 
-    results = {"machine": machine(), "peers": pins(), "seconds": options.seconds}
-    results |= {"workloads": [], "costs": []}
+    run = {
+        "version": results.VERSION,
+        "machine": machine(),
+        "checkout": str(checkout()),
+        "peers": {environment: pins(environment) for environment in (PEERS, VISION)},
+        "seconds": options.seconds,
+        "workloads": [],
+        "costs": [],
+    }
     options.output.parent.mkdir(parents=True, exist_ok=True)
     try:
         for workload in workloads:
-            results["workloads"].append(racing.race(workload, options.rounds, options.seconds))
+            run["workloads"].append(racing.race(workload, options.rounds, options.seconds))
         for spelling in costed:
-            results["costs"].append(costs.measure(spelling, options.rounds, options.seconds))
+            run["costs"].append(costs.measure(spelling, options.rounds, options.seconds))
     finally:  # A run that is interrupted keeps the workloads that it finished.
-        options.output.write_text(json.dumps(results, indent=1))
-        print(report.markdown(results))
+        options.output.write_text(json.dumps(run, indent=1))
+        print(report.markdown(run))
         note(f"The raw results are in {options.output}.")
-    return 1 if any(report.errors(results)) else 0
+    return 1 if any(results.errors(run)) else 0
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""A corpus is a pure function of its description, and is made the first time that it is needed."""
+"""A corpus follows from its description and the machine's text, and is made when first needed."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from itertools import pairwise
 
-from benchmarks.environments import WORK, note
+from benchmarks.environments import PEERS, TOKENIZER, VISION, WORK, checkout_name, locked, note
 from benchmarks.processes import call
 
+VERSION = 2
+"""Raise it when a description comes to mean other contents, so that they are made again."""
 SPELLINGS = ("first", "second")
 DOCUMENT_BYTES = 3000
 """The mean length of a document's text."""
@@ -15,7 +18,7 @@ DOCUMENT_BYTES = 3000
 @dataclass(frozen=True)
 class Corpus:
     kind: str
-    """The name of a function in `generating`."""
+    """The name of a function in `generating`, or "photographs"."""
     records: int
     suffix: str = ""
     files: int = 8
@@ -23,7 +26,7 @@ class Corpus:
 
     @property
     def name(self):
-        return f"{self.kind}-{self.records}-in-{self.files}-{self.spelling}{self.suffix}"
+        return f"v{VERSION}-{self.kind}-{self.records}-in-{self.files}-{self.spelling}{self.suffix}"
 
     @property
     def folder(self):
@@ -31,7 +34,8 @@ class Corpus:
 
     @property
     def paths(self):
-        return [f"{self.folder}/{number:05}{self.suffix}" for number in range(self.files)]
+        folder = self.folder
+        return [f"{folder}/{number:05}{self.suffix}" for number in range(self.files)]
 
     @property
     def ids(self):
@@ -43,11 +47,29 @@ class Corpus:
         """Where to keep something made from this corpus. Its own folder holds only its files."""
         return WORK / "derived" / self.name / name
 
+    def kept_by(self, module):
+        """A contestant's own folder for this corpus. Each checkout of shardstream has another."""
+        return self.derived(f"{module}-{checkout_name()}" if module == "shardstream" else module)
+
     def make(self):
-        if self.files and not self.folder.exists():
-            note(f"Making {self.name}.")
-            call("benchmarks.generating:write", self, peer=True)
+        with locked(self.folder):
+            if self.files and not self.folder.exists():
+                self._write()
         return self
+
+    def _write(self):
+        note(f"Making {self.name}.")
+        if not TOKENIZER.exists():
+            call("benchmarks.real_text:download_tokenizer", environment=PEERS)
+        unfinished = self.folder.with_name(f"{self.name}.unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        if self.kind == "photographs":
+            call("benchmarks.photographs:write", self, unfinished, environment=VISION)
+        else:
+            call("benchmarks.generating:write", self, unfinished, environment=PEERS)
+        unfinished.rename(self.folder)
+        os.sync()  # Or the writing would go on beside the first measurement.
 
     def delete(self):
         for folder in self.folder, self.derived(""):
@@ -58,8 +80,8 @@ def warm(*folders):
     """Brings every file below these folders into the page cache."""
     buffer = bytearray(1 << 20)
     for folder in folders:
-        for path in folder.rglob("*"):
-            if path.is_file():
-                with path.open("rb", buffering=0) as file:
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with open(f"{parent}/{name}", "rb", buffering=0) as file:
                     while file.readinto(buffer):
                         pass

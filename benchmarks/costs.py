@@ -1,7 +1,8 @@
-"""What shardstream costs besides its rate, on the `tokens-jsonl` pipeline with two workers."""
+"""What shardstream costs besides its rate, mostly on `tokens-jsonl` with two workers."""
 
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from time import perf_counter, sleep
 
@@ -10,12 +11,21 @@ from benchmarks import racing
 from benchmarks.consuming import touch
 from benchmarks.contestants import shardstream as ours
 from benchmarks.corpora import warm
-from benchmarks.environments import WORK, note
+from benchmarks.environments import PEERS, WORK, note, variables
 from benchmarks.processes import MeasurementError, call
-from benchmarks.workloads import OURS, TOKENS, Workload, entrant
+from benchmarks.timing import empty_cache
+from benchmarks.workloads import ONE_FRAME, ONE_MEMBER, OURS, TOKENS, Workload, entrant
 
 STEP_SECONDS = 0.002
 """A trainer's step, long enough for the workers to keep ahead of it."""
+ARCHIVES = {
+    "enter_gz": ONE_MEMBER,
+    "enter_shorter_gz": replace(ONE_MEMBER, records=ONE_MEMBER.records // 3),
+    "enter_zst": ONE_FRAME,
+    "enter_shorter_zst": replace(ONE_FRAME, records=ONE_FRAME.records // 3),
+}
+PLACES = 6
+"""How many places an archive is entered at. One alone may lie near a seek point, or far from it."""
 
 
 def corpora(spelling):
@@ -24,7 +34,7 @@ def corpora(spelling):
 
 
 def prepare(spelling):
-    for corpus in corpora(spelling):
+    for corpus in *corpora(spelling), *ARCHIVES.values():
         racing.derive(OURS, corpus.make())
 
 
@@ -58,14 +68,29 @@ def gap(corpus):
         yield {"seconds": perf_counter() - start}
 
 
+def enter(corpus):
+    """The time to fetch single records from all along an archive, each with an empty cache."""
+    seconds = 0
+    for place in range(1, PLACES + 1):
+        number = corpus.records * place // PLACES - 1
+        empty_cache()
+        start = perf_counter()
+        record = ss.open(ours.manifest(corpus))[number]
+        seconds += perf_counter() - start
+        if record["id"] != number:
+            raise ValueError(f"Record {record['id']} came in place of {number}.")
+    yield {"seconds": seconds}
+
+
 def seconds_of(code):
-    start = perf_counter()
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=WORK)
-    return perf_counter() - start
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=WORK) as scratch:
+        environment, start = variables(scratch), perf_counter()
+        subprocess.run([sys.executable, "-c", code], check=True, cwd=scratch, env=environment)
+        return perf_counter() - start
 
 
 def steady(corpus, seconds):
-    workload = Workload("costs", "tokens", corpus, [], first=0, target=0)
+    workload = Workload("costs", "tokens", corpus, [], target=0)
     case = racing.measure(workload, entrant(OURS, workers=2), seconds)
     if "error" in case:
         raise MeasurementError(case["error"])
@@ -76,7 +101,7 @@ def measure(spelling, rounds, seconds):
     """The costs' entry in the results: every figure of every round."""
     corpus, larger = corpora(spelling)
     state = call(f"{__name__}:state_at", corpus, 0.9)["state"]
-    measured = []
+    measured, start = [], perf_counter()
     for number in range(rounds):
         note(f"costs, round {number + 1}")
         warm(corpus.folder)
@@ -91,6 +116,18 @@ def measure(spelling, rounds, seconds):
         for name, each in ("", corpus), ("larger_", larger):
             case = steady(each, seconds)
             figures |= {f"{name}rate": case["rate"], f"{name}memory": case["memory"]}
+        for name, archive in ARCHIVES.items():
+            warm(archive.folder)
+            figures[name] = call(f"{__name__}:enter", archive)["seconds"]
+        for loader in OURS, "torch":  # In one environment, so that both load the same torch.
+            found = call("benchmarks.torch_start:first_batch", loader, environment=PEERS)
+            figures |= {f"{loader}_{key}": value for key, value in found.items()}
         measured.append(figures)
     sizes = [[each.records, ours.manifest(each).stat().st_size] for each in (corpus, larger)]
-    return {"spelling": spelling, "rounds": measured, "manifests": sizes}
+    return {
+        "name": "costs",
+        "spelling": spelling,
+        "took": perf_counter() - start,
+        "rounds": measured,
+        "manifests": sizes,
+    }

@@ -7,6 +7,8 @@ import numpy as np
 from benchmarks.environments import TOKENIZER
 
 IMAGE_SHAPE = (224, 224, 3)
+WINDOW = 1025
+"""Tokens in a window of `token-windows`."""
 
 
 def hash_words(line):

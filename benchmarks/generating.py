@@ -4,71 +4,48 @@ The second spelling has another key order in every file (in TFRecord, in every r
 `json.dumps` spaces it, labels that are floats, fields that nobody asks for, and non-ASCII text.
 """
 
+import gzip
 import io
 import json
-import os
-import random
-import shutil
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
 import zstandard
-from isal import igzip
-from tokenizers import Tokenizer
 
 from benchmarks import tfrecords
 from benchmarks.corpora import DOCUMENT_BYTES
-from benchmarks.environments import TOKENIZER
+from benchmarks.functions import WINDOW
+from benchmarks.real_text import one_line, pieces, prose, token_ids
 
-VOCABULARY = 50_257
 LABELS = 100
-SYLLABLES = (  # noqa: SIM905
-    "the of and to in a is for it on as with be at by re er an or en al ing tion ed es ly com "
-    "pro con ment ter per ex de un st ar le ver man port form act ness ity ous ive ma ti ri ca lo"
-).split()
-FOREIGN = ("é", "ña", "ßü", "да", "то", "語", "の", "🙂")
-
-
-@cache
-def prose(spelling, paragraphs):
-    """About 30 MB of words with Zipf's frequencies. Texts are cut from it at random places."""
-    rng = random.Random(spelling)
-    syllables = SYLLABLES + (list(FOREIGN) if spelling == "second" else [])
-    words = ["".join(rng.choices(syllables, k=1 + len(str(n)) // 2)) for n in range(50_000)]
-    words[2], words[3] = f"{words[2]},", f"{words[3]}."
-    if paragraphs:
-        words[6], words[40] = f"{words[6]}.\n", f'"{words[40]}"'
-    odds = 1 / np.arange(3, len(words) + 3)
-    drawn = np.random.default_rng(0).choice(len(words), 5_000_000, p=odds / odds.sum())
-    return " ".join(np.array(words, object)[drawn].tolist())
-
-
-def texts(rng, lengths, spelling, paragraphs):
-    text = prose(spelling, paragraphs)
-    starts = rng.integers(len(text) - lengths)
-    return map(text.__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
+ROW_GROUPS = {"documents": 1000, "tokens": 10_000, "table": 100_000}
+"""Rows in a row group of Parquet, for each kind of corpus."""
 
 
 def lines(corpus, ids, rng):
-    for line in texts(rng, rng.integers(100, 299, len(ids)), corpus.spelling, False):
+    for line in pieces(one_line(corpus.spelling), rng.integers(100, 299, len(ids)), rng):
         yield f"{line}\n".encode()
 
 
 def tokens(corpus, ids, rng):
-    def record(number):
-        length = int(rng.lognormal(np.log(200), 0.6)) + 1
-        values = rng.integers(VOCABULARY, size=length).tolist()
+    lengths = rng.lognormal(np.log(200), 0.6, len(ids)).astype(int) + 1
+
+    def record(number, values):
+        values = values.astype(np.int32) if corpus.suffix == ".parquet" else values.tolist()
         fields = {"id": number, "tokens": values, "label": int(rng.integers(LABELS))}
         if corpus.spelling == "second":  # The label is exact in TFRecord's float32 too.
             title = f"Café 語 №{number}"
             fields |= {"label": fields["label"] / 64, "score": rng.random(), "title": title}
         return fields
 
-    return serialised(corpus, map(record, ids), rng)
+    sequences = pieces(token_ids(corpus.spelling), lengths, rng)
+    return serialised(corpus, map(record, ids, sequences), rng)
 
 
 def documents(corpus, ids, rng):
@@ -82,7 +59,25 @@ def documents(corpus, ids, rng):
             meta |= {"quality": rng.random(), "tags": ["actualité", "新闻"]}
         return fields | {"meta": meta}
 
-    return serialised(corpus, map(record, ids, texts(rng, lengths, corpus.spelling, True)), rng)
+    texts = pieces(prose(corpus.spelling), lengths, rng)
+    return serialised(corpus, map(record, ids, texts), rng)
+
+
+def table(corpus, ids, rng):
+    """Shaped like a click log: 13 counts, and 26 hashed categories of 10 to 10 million values."""
+    columns = {
+        f"count_{number}": rng.lognormal(number / 2, 1.5, len(ids)).round().astype(np.float32)
+        for number in range(13)
+    }
+    for number, categories in enumerate(np.geomspace(10, 1e7, 26)):
+        ranks = (categories ** rng.random(len(ids))).astype(np.int64)  # Zipf's frequencies.
+        columns[f"category_{number}"] = ranks * 2_654_435_761 % 2**32
+    yield parquet(corpus, pa.table(columns))
+
+
+def windows(corpus, ids, rng):
+    for window in pieces(token_ids(corpus.spelling), np.full(len(ids), WINDOW), rng):
+        yield window.tobytes()
 
 
 def signals(corpus, ids, rng):
@@ -91,7 +86,17 @@ def signals(corpus, ids, rng):
     yield file.getvalue()
 
 
+def parquet(corpus, rows):
+    file = io.BytesIO()
+    pq.write_table(rows, file, row_group_size=ROW_GROUPS[corpus.kind], compression="snappy")
+    return file.getvalue()
+
+
 def serialised(corpus, records, rng):
+    """The bytes of a file of these dicts, piece by piece, in the format of the corpus's suffix."""
+    if corpus.suffix == ".parquet":
+        yield parquet(corpus, pa.Table.from_pylist(list(records)))
+        return
     tfrecord, second = corpus.suffix == ".tfrecord", corpus.spelling == "second"
     order, escaped = None, bool(rng.integers(2))
     for record in records:
@@ -108,27 +113,18 @@ def serialised(corpus, records, rng):
 
 
 def write_file(corpus, folder, path, ids):
-    """A compressed file is one zstd frame or one gzip member."""
-    opener = {".zst": zstandard.open, ".gz": igzip.open}.get(Path(path).suffix, open)
-    kind = {kind.__name__: kind for kind in (lines, tokens, documents, signals)}[corpus.kind]
-    records = kind(corpus, ids, np.random.default_rng(ids.start))
+    """A compressed file is one zstd frame or one gzip member, at its command's default level."""
+    openers = {".zst": zstandard.open, ".gz": partial(gzip.open, compresslevel=6)}
+    opener = openers.get(Path(path).suffix, open)
+    kinds = {kind.__name__: kind for kind in (lines, tokens, documents, table, windows, signals)}
+    records = kinds[corpus.kind](corpus, ids, np.random.default_rng(ids.start))
     with opener(folder / Path(path).name, "wb") as file:
         while data := b"".join(islice(records, 1024)):
             file.write(data)
 
 
-def write(corpus):
-    unfinished = corpus.folder.with_name(f"{corpus.name}.unfinished")
-    shutil.rmtree(unfinished, ignore_errors=True)
-    unfinished.mkdir(parents=True)
+def write(corpus, folder):
     with ProcessPoolExecutor() as pool:
-        jobs = partial(write_file, corpus, unfinished)
+        jobs = partial(write_file, corpus, folder)
         list(pool.map(jobs, corpus.paths, corpus.ids, chunksize=1 + corpus.files // 100))
-    unfinished.rename(corpus.folder)
-    os.sync()  # Or the writing would go on beside the first measurement.
-    yield {}
-
-
-def download_tokenizer():
-    Tokenizer.from_pretrained("openai-community/gpt2").save(str(TOKENIZER))
     yield {}

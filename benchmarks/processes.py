@@ -58,15 +58,14 @@ def stop_cleanly():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def call(function, *arguments, peer=False, variables=None, timeout=3600):
+def call(function, *arguments, environment=None, variables=None, timeout=3600):
     """Merges the dicts that a generator function, named "module:function", yields.
 
+    It runs in one of the peers' environments, or by default in the product's.
     `memory` is added: the peak of `private_bytes` up to the first of them.
     """
-    python = environments.peers_python() if peer else sys.executable
+    python = environments.python_of(environment)
     environments.WORK.mkdir(exist_ok=True)
-    if not peer:
-        environments.compile_product()
     ours, theirs = Pipe()
     with (
         ours,
@@ -77,7 +76,7 @@ def call(function, *arguments, peer=False, variables=None, timeout=3600):
             process = subprocess.Popen(
                 [python, "-m", __name__, str(theirs.fileno())],
                 cwd=scratch,
-                env=environments.variables(scratch, peer) | (variables or {}),
+                env=environments.variables(scratch) | (variables or {}),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=printed,

@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 from functools import cache
+from time import perf_counter
 
 from benchmarks.corpora import warm
-from benchmarks.environments import TOKENIZER, note
+from benchmarks.environments import PEERS, checkout_version, locked, note
 from benchmarks.processes import MeasurementError, call
 from benchmarks.workloads import OURS
 
@@ -23,14 +24,18 @@ PREPARED_BY = {
 
 @cache
 def derive(module, corpus):
-    """Makes a contestant's copy of a corpus. Our manifests are made anew in every run."""
-    folder = corpus.derived(module)
-    finished = folder.with_suffix(".finished")
-    if module == OURS or not finished.exists():
+    """Makes a contestant's copy of a corpus. Our manifests are made again when our code changes."""
+    folder = corpus.kept_by(module)
+    finished = folder.with_name(f"{folder.name}.finished")
+    version, environment = (checkout_version(), None) if module == OURS else ("", PEERS)
+    with locked(folder):
+        if finished.exists() and finished.read_text() == version:
+            return
+        finished.unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        call(f"benchmarks.contestants.{module}:prepare", corpus, folder, peer=module != OURS)
-        finished.touch()
+        folder.mkdir()
+        call(f"benchmarks.contestants.{module}:prepare", corpus, folder, environment=environment)
+        finished.write_text(version)
         os.sync()
 
 
@@ -39,7 +44,8 @@ def expected(workload, corpus):
     path = corpus.derived(f"{workload.function}.json")
     if not path.exists():
         arguments = workload.witness, workload.function, corpus
-        summary = call("benchmarks.timing:sum_up", *arguments, peer=True)["summary"]
+        environment = workload.witness.environment
+        summary = call("benchmarks.timing:sum_up", *arguments, environment=environment)["summary"]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(summary))
     return json.loads(path.read_text())
@@ -47,8 +53,6 @@ def expected(workload, corpus):
 
 def prepare(workload):
     """Does everything that is not timed."""
-    if workload.function == "pretrain" and not TOKENIZER.exists():
-        call("benchmarks.generating:download_tokenizer", peer=True)
     workload.corpus.make()
     if not workload.sample:
         return
@@ -59,19 +63,22 @@ def prepare(workload):
         if module := PREPARED_BY.get(entrant.module):
             derive(module, workload.corpus)
             derive(module, workload.sample_corpus)
+        if workload.stores:
+            call("benchmarks.timing:begin", entrant, workload.function, workload.corpus)
+            os.sync()
 
 
 def measure(workload, entrant, seconds, checked=None):
     """One case. A failure or a wrong sum is recorded as its `error`."""
     corpus = workload.corpus
-    warm(corpus.folder, corpus.derived(PREPARED_BY.get(entrant.module, entrant.module)))
+    warm(corpus.folder, corpus.kept_by(PREPARED_BY.get(entrant.module, entrant.module)))
     arguments = entrant, workload.function, corpus, seconds, checked
     try:
         result = call(
             "benchmarks.timing:measure",
             *arguments,
-            peer=entrant.module != OURS,
-            timeout=120 + seconds,
+            environment=entrant.environment,
+            timeout=180 + seconds,
         )
     except MeasurementError as error:
         return {"error": str(error)}
@@ -88,21 +95,21 @@ def contends(workload, entrant):
     """Whether it may be the one that the ratio is against."""
     if workload.rival:
         return entrant.module == workload.rival
-    return entrant.module != OURS and not entrant.converted
+    return not entrant.ours and not entrant.converted
 
 
 def finalists(workload, rounds):
     rates = {label: cases[0].get("rate", 0) for label, cases in rounds.items()}
     ranked = [entrant for entrant in workload.entrants if rates[entrant.label]]
     ranked.sort(key=lambda entrant: -rates[entrant.label])
-    ours = [entrant for entrant in ranked if entrant.module == OURS][:1]
+    ours = [entrant for entrant in ranked if entrant.ours][:1]
     peers = [entrant for entrant in ranked if contends(workload, entrant)][:2]
     return ours + [peer for peer in peers if rates[peer.label] >= REACH * rates[peers[0].label]]
 
 
 def race(workload, rounds, seconds):
     """The workload's entry in the results."""
-    cases = {entrant.label: [] for entrant in workload.entrants}
+    cases, start = {entrant.label: [] for entrant in workload.entrants}, perf_counter()
 
     def run(entrant, checked):
         case = measure(workload, entrant, seconds, checked)
@@ -116,17 +123,21 @@ def race(workload, rounds, seconds):
     for number in range(1, rounds):
         order.reverse()
         for entrant in order:
-            summed = number == 1 and entrant.module == OURS and workload.summed_whole
-            run(entrant, workload.corpus if summed and workload.sample else None)
+            slow = cases[entrant.label][0].get("cut_short") or not workload.summed_whole
+            summed = number == 1 and entrant.ours and workload.sample and not slow
+            run(entrant, workload.corpus if summed else None)
     return {
         "name": workload.name,
         "spelling": workload.corpus.spelling,
-        "records": workload.corpus.records,
-        **{key: getattr(workload, key) for key in ("first", "target", "unit", "units_per_element")},
+        "took": perf_counter() - start,
+        **{
+            key: getattr(workload, key) for key in ("target", "metric", "unit", "units_per_element")
+        },
         "entrants": [
             {
                 "label": entrant.label,
                 "module": entrant.module,
+                "ours": entrant.ours,
                 "whole": entrant.whole,
                 "converted": entrant.converted,
                 "finalist": entrant in order,

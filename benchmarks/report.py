@@ -1,11 +1,9 @@
-"""Prints saved results as Markdown: `python -m benchmarks.report RESULTS.json`."""
+"""Prints saved results as Markdown. Several files, from partial runs, are joined."""
 
-import json
-import sys
-from pathlib import Path
+import argparse
 from statistics import median
 
-from benchmarks.workloads import OURS
+from benchmarks.results import errors, load, ratios, sides, title, values_of
 
 
 def table(header, rows):
@@ -34,45 +32,50 @@ def verdict(met):
     return "met" if met else "**missed**"
 
 
-def values_of(entrant, key):
-    return [case[key] for case in entrant["cases"] if key in case]
-
-
-def ratios(ours, other):
-    """Our rate over the other's, for each round in which both ran."""
-    pairs = zip(ours["cases"], other["cases"], strict=False)
-    return [one["rate"] / two["rate"] for one, two in pairs if "rate" in one and "rate" in two]
-
-
-def sides(workload):
-    """Our finalist and the peers' fastest, by median rate. Either may be None."""
-    ranked = [entrant for entrant in workload["entrants"] if entrant["finalist"]]
-    ranked.sort(key=lambda entrant: -median(values_of(entrant, "rate")))
-    ours = next((entrant for entrant in ranked if entrant["module"] == OURS), None)
-    return ours, next((entrant for entrant in ranked if entrant is not ours), None)
-
-
-def title(workload):
-    second = ", second spelling" if workload["spelling"] == "second" else ""
-    return f"{workload['name']}{second}"
+def trainer_time(entrant):
+    """Blank for a contestant that hands nothing over."""
+    times = values_of(entrant, "trainer") if entrant else []
+    return f"{figure(median(times) * 1e6)} µs" if times else ""
 
 
 def speed(workload, entrant):
-    rate = median(values_of(entrant, "rate"))
-    if workload["name"].startswith("index"):
-        return f"{figure(workload['records'] / rate)} s"
-    return f"{quantity(rate * workload['units_per_element'], workload['unit'])}/s"
+    if workload["metric"] == "trainer":
+        return f"{trainer_time(entrant)} a batch"
+    if workload["metric"] == "seconds":
+        return f"{figure(median(values_of(entrant, 'seconds')))} s"
+    rate = median(values_of(entrant, "rate")) * workload["units_per_element"]
+    cut = " (cut short)" if any(values_of(entrant, "cut_short")) else ""
+    return f"{quantity(rate, workload['unit'])}/s{cut}"
 
 
 def headline(workload):
+    """A workload's cells in the table of ratios, by column."""
     ours, rival = sides(workload)
-    cells = [title(workload), speed(workload, ours) if ours else ""]
-    cells.append(f"{rival['label']}: {speed(workload, rival)}" if rival else "")
-    if not (ours and rival):
-        return [*cells, "", "", ""]
-    found = ratios(ours, rival)
-    aims = [workload["first"], workload["target"]]
-    return [*cells, spread(found), *(f"{aim:.3g}x {verdict(median(found) >= aim)}" for aim in aims)]
+    cells = {
+        "Workload": title(workload),
+        "shardstream": speed(workload, ours) if ours else "",
+        "Rival": f"{rival['label']}: {speed(workload, rival)}" if rival else "",
+        "Ratio (range)": "",
+        "Target": "",
+        "Trainer's time a batch": trainer_time(ours) if workload["metric"] != "seconds" else "",
+    }
+    if ours and rival:
+        found, target = ratios(workload, ours, rival), workload["target"]
+        cells["Ratio (range)"] = spread(found)
+        if workload["metric"] == "trainer":
+            cells["Target"] = f"under {target:.3g}x {verdict(median(found) < target)}"
+        else:
+            cells["Target"] = f"{target:.3g}x {verdict(median(found) >= target)}"
+    return cells
+
+
+def changes(before, after):
+    """For the workloads that both runs have: the ratio and the trainer's time, in each."""
+    earlier = {title(workload): headline(workload) for workload in before["workloads"]}
+    for new in map(headline, after["workloads"]):
+        if old := earlier.get(new["Workload"]):
+            columns = "Ratio (range)", "Trainer's time a batch"
+            yield [new["Workload"], *(run[column] for column in columns for run in (old, new))]
 
 
 def details(workload):
@@ -80,38 +83,46 @@ def details(workload):
     for entrant in workload["entrants"]:
         label = entrant["label"] + (" (converted)" if entrant["converted"] else "")
         if not values_of(entrant, "rate"):
-            yield [label, "**failed**", "", "", "", "", ""]
+            yield [label, "**failed**", *[""] * 6]
             continue
         yield [
             label,
             speed(workload, entrant),
-            spread(ratios(ours, entrant)) if ours and entrant is not ours else "",
+            spread(ratios(workload, ours, entrant)) if ours and entrant is not ours else "",
             len(values_of(entrant, "rate")),
             f"{median(values_of(entrant, 'first')):.2f} s",
             quantity(max(values_of(entrant, "memory")), "B"),
             f"{median(values_of(entrant, 'cores')):.1f}",
+            trainer_time(entrant),
         ]
 
 
 def cost_rows(costs):
+    """Each cost's name, measurement, target and verdict."""
+
     def each(key, factor=1):
         return [figures[key] * factor for figures in costs["rounds"]]
 
-    def relative(name, key, base, base_name, limit):
-        found = [one / two for one, two in zip(each(key), each(base), strict=True)]
-        measured = f"{median(each(key, 1000)):.1f} ms, {spread(found)} {base_name}"
-        return [name, measured, f"under {limit}x", verdict(median(found) < limit)]
+    def over(key, base):
+        return [one / two for one, two in zip(each(key), each(base), strict=True)]
 
-    def growth(name, key, base):
-        found = [one / two for one, two in zip(each(key), each(base), strict=True)]
-        return [name, spread(found), "under 1.1x", verdict(median(found) < 1.1)]
+    def row(name, measured, found, limit):
+        aim = [f"under {limit}x", verdict(median(found) < limit)] if limit else ["", ""]
+        return [name, measured, *aim]
+
+    def relative(name, key, base, base_name, limit=None, unit=("ms", 1000)):
+        found = over(key, base)
+        measured = f"{median(each(key, unit[1])):.1f} {unit[0]}, {spread(found)} {base_name}"
+        return row(name, measured, found, limit)
+
+    def growth(name, key, base, limit=1.1):
+        return row(name, spread(over(key, base)), over(key, base), limit)
 
     yield relative("First batch", "first_batch", "import_numpy", "`import numpy`", 2.5)
     yield relative("Gap between epochs", "gap", "first_batch", "the first batch", 0.05)
     yield relative("Resume at 90%", "resume", "first_batch", "the first batch", 1.2)
     yield relative("`import shardstream`", "import", "import_numpy", "`import numpy`", 1.5)
-    loaded = relative("With every name loaded", "import_all", "import_numpy", "`import numpy`", 0)
-    yield [*loaded[:2], "", ""]
+    yield relative("With every name loaded", "import_all", "import_numpy", "`import numpy`")
     memory = each("memory", 1e-6)
     yield ["Private memory", spread(memory, " MB"), "under 200 MB", verdict(max(memory) < 200)]
     yield growth("Private memory at ten times the corpus", "larger_memory", "memory")
@@ -120,30 +131,44 @@ def cost_rows(costs):
     per_record = (large - small) / (many - few)
     measured = f"{per_record:.2f} bytes a record, plus {small - per_record * few:,.0f}"
     yield ["Manifest", measured, "under 4.5 bytes a record", verdict(per_record < 4.5)]
+    for suffix in "gz", "zst":
+        name = f"Entering a `.{suffix}` file three times as long"
+        yield growth(name, f"enter_{suffix}", f"enter_shorter_{suffix}", 1.5)
+    for key, name, unit in [
+        ("seconds", "first batch", ("ms", 1000)),
+        ("cpu", "processor time until then", ("ms", 1000)),
+        ("memory", "private memory", ("MB", 1e-6)),
+    ]:
+        name, keys = f"A function that uses torch: {name}", (f"shardstream_{key}", f"torch_{key}")
+        yield relative(name, *keys, "the DataLoader's", unit=unit)
 
 
-def errors(results):
-    for workload in results["workloads"]:
-        for entrant in workload["entrants"]:
-            for error in values_of(entrant, "error"):
-                yield f"{title(workload)}, {entrant['label']}: {error.strip().splitlines()[-1]}"
-
-
-def markdown(results):
+def markdown(results, before=None):
+    """The whole report. `before` is the results of another checkout, to compare with."""
     parts = [f"Measured on {results['machine']}; at least {results['seconds']:g} s a case."]
-    if results["workloads"]:
-        header = ["Workload", "shardstream", "Rival", "Ratio (range)", "First", "Target"]
-        parts += ["## Ratios", table(header, map(headline, results["workloads"]))]
+    if rows := list(map(headline, results["workloads"])):
+        parts += ["## Ratios", table(list(rows[0]), (row.values() for row in rows))]
+    if before:
+        header = ["Workload", "Ratio before", "After", "Trainer's time a batch before", "After"]
+        parts += ["## Before and after", table(header, changes(before, results))]
     for costs in results["costs"]:
         header = ["Cost", "Measured (range)", "Target", ""]
-        parts += [f"## {title({'name': 'Costs', **costs})}", table(header, cost_rows(costs))]
+        parts += [f"## {title(costs).capitalize()}", table(header, cost_rows(costs))]
     header = ["Contestant", "Speed", "Our ratio", "Rounds", "First batch", "Memory", "Cores busy"]
+    header.append("Trainer's time a batch")
     for workload in results["workloads"]:
         parts += [f"### {title(workload)}", table(header, details(workload))]
+    entries = results["workloads"] + results["costs"]
+    took = "; ".join(f"{title(entry)} {entry['took']:.0f} s" for entry in entries)
+    parts.append(f"It took {sum(entry['took'] for entry in entries) / 60:.1f} minutes: {took}.")
     if failures := [f"- {error}" for error in errors(results)]:
         parts += ["## Failures", "\n".join(failures)]
     return "\n\n".join(parts)
 
 
 if __name__ == "__main__":
-    print(markdown(json.loads(Path(sys.argv[1]).read_text())))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+")
+    parser.add_argument("--before", nargs="+", metavar="RESULTS", help="of another checkout")
+    options = parser.parse_args()
+    print(markdown(load(options.results), options.before and load(options.before)))

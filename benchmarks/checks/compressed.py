@@ -9,7 +9,7 @@ import shardstream as ss
 from benchmarks.checks import harness
 from benchmarks.checks.harness import Row, at_most, equal
 from benchmarks.processes import call
-from shardstream.indexer.indexing import open_manifest
+from shardstream.indexer.build import open_manifest
 
 CACHE_BYTES = 2_500_000_000
 FORMS = {

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import racing
 from benchmarks.contestants.shardstream import manifest
 from benchmarks.corpora import Corpus
+from benchmarks.environments import use_checkout
 from benchmarks.processes import stop_cleanly
 from benchmarks.report import spread, table, verdict
 from benchmarks.workloads import OURS
@@ -69,12 +70,17 @@ def seen_once(ids, records):
 
 
 def run(check, description, **defaults):
-    """Prints the rows of `check(**options)`. Each keyword is an option, with its default."""
+    """Prints the rows of `check(**options)`. Each keyword is an option, with its default.
+
+    A check that measures only through `call` may offer `checkout=""`, which is handled here.
+    """
     parser = argparse.ArgumentParser(description=description)
     for name, default in defaults.items():
         kind = {"action": "store_true"} if default is False else {"type": type(default)}
         parser.add_argument(f"--{name}", default=default, help=f"default: {default}", **kind)
     options = vars(parser.parse_args())
+    if folder := options.pop("checkout", ""):
+        use_checkout(folder)
     stop_cleanly()
     print(table(["Figure", "Measured", "Required", ""], []), flush=True)
     missed = False

@@ -15,7 +15,7 @@ from benchmarks.checks.harness import Row, at_most, equal
 from benchmarks.corpora import Corpus, warm
 from benchmarks.environments import WORK
 from benchmarks.processes import call
-from shardstream.indexer.indexing import open_manifest
+from shardstream.indexer.build import open_manifest
 from shardstream.manifest.writer import write_manifest
 
 HUGE = 10**10

@@ -19,11 +19,11 @@ from benchmarks.workloads import LINES, TOKENS
 # Each stand-in is a built-in, and so nearly free.
 STAND_INS = {
     "shardstream.loader.perf_counter": float,
-    "shardstream.engine.usage.Usage.handed_over": abs,
-    "shardstream.engine.usage.Usage.add_seconds": id,
+    "shardstream.engine.meter.Meter.handed_over": abs,
+    "shardstream.engine.meter.Meter.add_seconds": id,
     "shardstream.engine.tasks.bytes_moved": tuple,
-    "shardstream.stages.reading.Reading._own_time": float,
-    "shardstream.stages.reading.Reading._charge": slice,
+    "shardstream.stages.evaluate.Evaluator._own_time": float,
+    "shardstream.stages.evaluate.Evaluator._charge": slice,
 }
 
 

@@ -5,9 +5,11 @@ The frameworks that leave reading to their user are given these readers too.
 
 import io
 import mmap
+import os
 import random
 from array import array
-from functools import cached_property
+from collections import deque
+from functools import cached_property, partial
 from itertools import chain, islice
 
 import numpy as np
@@ -82,7 +84,7 @@ class MappedLines:
 
     @cached_property
     def table(self):
-        return np.asarray(np.load(self.corpus.derived("plain") / "lines.npy", mmap_mode="r"))
+        return np.asarray(np.load(self.corpus.kept_by("plain") / "lines.npy", mmap_mode="r"))
 
     @cached_property
     def maps(self):
@@ -144,6 +146,21 @@ def index(corpus, epochs):
     yield count
 
 
+def index_folder(corpus, epochs):
+    count = 0
+    for entry in os.scandir(corpus.folder):
+        with open(entry.path, "rb", buffering=0) as file:
+            count += file.read().count(b"\n")
+    yield count
+
+
+def last_record(corpus, epochs):
+    """Decompresses the whole file, and looks only at the last two blocks."""
+    with opened(corpus.paths[0]) as file:
+        tail = b"".join(deque(iter(partial(file.read, 1 << 20), b""), maxlen=2))
+    yield {"text": [orjson.loads(tail.rsplit(b"\n", 2)[-2])["text"]]}
+
+
 def lines(corpus, epochs, part=ALL, shuffle="buffer"):
     if shuffle == "buffer":
         for batch in batched(shuffled(streamed(corpus, epochs, part)), 256):
@@ -159,6 +176,21 @@ def lines(corpus, epochs, part=ALL, shuffle="buffer"):
 def tokens(corpus, epochs, part=ALL):
     for records in batched(shuffled(streamed(corpus, epochs, part)), 256):
         yield decode_tokens(corpus, records)
+
+
+def token_windows(corpus, epochs, by="take"):
+    """One gather for a batch. The rows are a plain array, since `np.memmap` wraps every result."""
+    rows = np.asarray(np.memmap(corpus.paths[0], np.uint16, "r")).reshape(-1, functions.WINDOW)
+    gather = partial(rows.take, axis=0) if by == "take" else rows.__getitem__
+    for epoch in range(epochs):
+        order = np.random.default_rng(epoch).permutation(len(rows))
+        for start in range(0, len(order), 64):
+            yield gather(order[start : start + 64])
+
+
+def packed(corpus, epochs):
+    for records in batched(streamed(corpus, epochs), 256):
+        yield pack([orjson.loads(record)["tokens"] for record in records], 1024)
 
 
 def signals(corpus):

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections import deque
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,13 +18,15 @@ def prepare(corpus, folder):
     if corpus.kind == "signals":
         for name, path in zip(("mix", "pure"), corpus.paths, strict=True):
             ss.index(path, folder / f"{name}.manifest")
+    elif corpus.kind == "windows":
+        ss.index(corpus.paths, folder / "corpus.manifest", dtype="uint16", length=functions.WINDOW)
     elif corpus.files:
         ss.index(corpus.paths, folder / "corpus.manifest")
     yield {}
 
 
 def manifest(corpus, name="corpus"):
-    return corpus.derived("shardstream") / f"{name}.manifest"
+    return corpus.kept_by("shardstream") / f"{name}.manifest"
 
 
 def loaded(dataset, epochs, workers):
@@ -32,16 +35,29 @@ def loaded(dataset, epochs, workers):
             yield from loader
 
 
-def empty_cache():
-    os.environ["SHARDSTREAM_CACHE"] = tempfile.mkdtemp(dir=os.getcwd())
+def indexed(source):
+    return len(ss.index(source, f"{tempfile.mkdtemp(dir=os.getcwd())}/corpus.manifest"))
 
 
 def index(corpus, epochs):
-    yield len(ss.index(corpus.paths, f"{tempfile.mkdtemp(dir=os.getcwd())}/corpus.manifest"))
+    yield indexed(corpus.paths)
 
 
-def lines(corpus, epochs, workers):
-    return loaded(ss.open(manifest(corpus)).shuffle(seed=0).batch(256), epochs, workers)
+def index_folder(corpus, epochs):
+    yield indexed(corpus.folder)
+
+
+def mix_of_slices(records, sources):
+    """The slices are equally long and equally weighted, so an epoch has each record once."""
+    bounds = pairwise(range(0, len(records) + 1, len(records) // sources))
+    slices = [records[start:stop].shuffle(seed=start) for start, stop in bounds]
+    return ss.mix(slices, [1] * sources, length=len(records))
+
+
+def lines(corpus, epochs, workers, sources=None):
+    records = ss.open(manifest(corpus))
+    shuffled = mix_of_slices(records, sources) if sources else records.shuffle(seed=0)
+    return loaded(shuffled.batch(256), epochs, workers)
 
 
 def token_batches(source):
@@ -51,6 +67,40 @@ def token_batches(source):
 
 def tokens(corpus, epochs, workers):
     return loaded(token_batches(manifest(corpus)), epochs, workers)
+
+
+def token_windows(corpus, epochs, workers):
+    return loaded(ss.open(manifest(corpus)).shuffle(seed=0).batch(64), epochs, workers)
+
+
+def packed(corpus, epochs, workers, after):
+    """The written rows are not compressed, so that reading them is as little work as it can be."""
+    rows = ss.open(manifest(corpus), fields=["tokens"]).pack(1024)
+    path = corpus.kept_by("shardstream") / after
+    rows = rows.counted(path) if after == "counted" else rows.write(path, compression=None)
+    return loaded(rows.shuffle(seed=0).batch(8), epochs, workers)
+
+
+def parquet_documents(corpus, epochs, workers):
+    return loaded(shuffled_texts(corpus).batch(64), epochs, workers)
+
+
+parquet_tokens = tokens
+
+
+def parquet_table(corpus, epochs, workers):
+    return loaded(ss.open(manifest(corpus)).shuffle(seed=0).batch(4096), epochs, workers)
+
+
+def last_record(corpus, epochs):
+    yield {"text": [ss.open(manifest(corpus))[-1]["text"]]}
+
+
+def jpeg(corpus, epochs, workers):
+    samples = ss.open(manifest(corpus)).shuffle(seed=0)
+    size = functions.IMAGE_SHAPE[:2]
+    images = samples.decode_image("jpg", size=size, crop="random", flip=True, seed=0)
+    return loaded(images.batch(64), epochs, workers)
 
 
 def windows(corpus, epochs, workers, source, size=None):
@@ -73,7 +123,6 @@ def transport(corpus, epochs, workers):
 
 
 def shuffled_texts(corpus):
-    empty_cache()
     return ss.open(manifest(corpus), fields=["text"]).shuffle(seed=0)
 
 

@@ -64,7 +64,8 @@ def is_description(path: str, search: Search) -> bool:
 
 def _sift_json_descriptions(search: Search) -> None:
     """Passes over files such as stats.json, unless they are all that there is or hold records."""
-    suspects = {f.path for f in search.files if _PERHAPS_DESCRIPTION.fullmatch(name_of(f.path))}
+    paths = (file.path for file in search.files if ".json" in file.path.lower())
+    suspects = {path for path in paths if _PERHAPS_DESCRIPTION.fullmatch(name_of(path))}
     if not suspects:
         return
     names = [split_suffix(name_of(f.path))[0] for f in search.files if f.path not in suspects]

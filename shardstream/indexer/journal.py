@@ -7,9 +7,10 @@ also a lock: of several indexers of one corpus, all but one wait.
 import os
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import BinaryIO
+from itertools import groupby
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from shardstream import _core
 from shardstream._locks import Lock
 from shardstream.errors import ShardstreamWarning, StorageError
 from shardstream.manifest.container import VERSION, pack, unpack
-from shardstream.manifest.entries import FileIndex, Settings, Shard, Skipped
+from shardstream.manifest.entries import FileIndex, Settings, Shard, Skipped, SmallFiles
 from shardstream.storage.atomic import NoLocksError, remove_locked, writing
 from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.filesystem import File
@@ -26,9 +27,11 @@ from shardstream.storage.mounts import mount_of
 # The sizes of an entry's description and of its offsets, and the checksum of both.
 _FRAME = struct.Struct("<QQI")
 
+Entry: TypeAlias = FileIndex | SmallFiles
+
 
 class Journal:
-    """An append-only file of `FileIndex` entries, looked up by file.
+    """An append-only file of entries, looked up by file.
 
     Each entry has a checksum. Opening a journal drops everything from the first incomplete entry
     on.
@@ -40,8 +43,9 @@ class Journal:
         self._offsets: dict[File, int] = {}
         self._end = 0
         self._size = os.fstat(file.fileno()).st_size
-        while entry := self._read(self._end):
-            self._offsets[entry[0].file], self._end = self._end, entry[1]
+        while found := self._read(self._end):
+            self._offsets |= dict.fromkeys(_files_of(found[0]), self._end)
+            self._end = found[1]
         file.truncate(self._end)
 
     def __len__(self) -> int:
@@ -50,31 +54,39 @@ class Journal:
     def __contains__(self, file: File) -> bool:
         return file in self._offsets
 
-    def __getitem__(self, file: File) -> FileIndex:
-        entry = self._read(self._offsets[file])
-        if not entry or entry[0].file != file:
-            raise StorageError(
-                f"The scan of {file.path} was overwritten in the cache, perhaps by another machine "
-                "that this one's locks do not reach. Set SHARDSTREAM_CACHE to a local disk."
-            )
-        return entry[0]
+    def entries(self, files: Iterable[File]) -> Iterator[Entry]:
+        """Yields entries that have just these files, in this order."""
+        for start, group in groupby(files, self._offsets.__getitem__):
+            wanted, found = list(group), self._read(start)
+            held = _files_of(found[0]) if found else []
+            if not (found and set(wanted).issubset(held)):
+                raise StorageError(
+                    f"The scan of {wanted[0].path} was overwritten in the cache, perhaps by "
+                    "another machine that this one's locks do not reach. Set SHARDSTREAM_CACHE to "
+                    "a local disk."
+                )
+            if isinstance(entry := found[0], FileIndex):
+                yield from [entry] * len(wanted)
+            else:
+                yield from [entry] if wanted == held else map(entry.only, wanted)
 
-    def add(self, files: Sequence[FileIndex]) -> None:
+    def add(self, entries: Sequence[Entry]) -> None:
         """Appends entries and flushes them. Several threads may call this at once."""
         with self._lock, Cache.configured().writing():
             self._file.seek(self._end)
-            for indexed in files:
-                described = pack([value for value in indexed if value is not indexed.offsets])
-                offsets = indexed.offsets.data
+            for entry in entries:
+                values = [value for value in entry if value is not entry.offsets]
+                described = pack([isinstance(entry, SmallFiles), *values])
+                offsets = entry.offsets.data
                 checksum = _core.crc32c(offsets, _core.crc32c(described))
                 self._file.write(_FRAME.pack(len(described), offsets.nbytes, checksum) + described)
                 self._file.write(offsets)
-                self._offsets[indexed.file] = self._end
+                self._offsets |= dict.fromkeys(_files_of(entry), self._end)
                 self._end += _FRAME.size + len(described) + offsets.nbytes
             self._file.flush()
             self._size = self._end
 
-    def _read(self, start: int) -> tuple[FileIndex, int] | None:
+    def _read(self, start: int) -> tuple[Entry, int] | None:
         """The entry at offset `start` and where it ends, or None if it is incomplete or damaged."""
         if start + _FRAME.size > self._size:
             return None
@@ -86,11 +98,17 @@ class Journal:
         data = memoryview(self._file.read(head + tail))
         if _core.crc32c(data) != checksum:
             return None
-        file, compression, size, shards, skipped, notes, points = unpack(data[:head])
+        (is_small, *values), offsets = unpack(data[:head]), np.frombuffer(data[head:], "<u4")
+        if is_small:
+            return SmallFiles._make([list(map(File._make, values[0])), *values[1:], offsets]), stop
+        file, compression, size, shards, skipped, notes, points = values
         shards, skipped = list(map(Shard._make, shards)), list(map(Skipped._make, skipped))
-        offsets = np.frombuffer(data[head:], "<u4")
         indexed = FileIndex(File(*file), compression, size, shards, offsets, skipped, notes, points)
         return indexed, stop
+
+
+def _files_of(entry: Entry) -> list[File]:
+    return entry.files if isinstance(entry, SmallFiles) else [entry.file]
 
 
 @contextmanager

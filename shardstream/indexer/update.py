@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
 from shardstream._platform import usable_cores
@@ -123,7 +124,10 @@ class Updater:
             if known.keys().isdisjoint(files):  # No scan by an earlier version is left.
                 settings = settings._replace(version=scanner.format.version)
 
-            found = (StoredManifest.indexed(*known[f]) if f in known else journal[f] for f in files)
+            found = chain.from_iterable(
+                (StoredManifest.indexed(*known[f]) for f in run) if old else journal.entries(run)
+                for old, run in groupby(files, known.__contains__)
+            )
             if cached:  # The cache may have been removed during the scan.
                 cache.prepare("manifests")
             write_manifest(target, self.storage, settings, found, chosen, labels=corpus.labels)

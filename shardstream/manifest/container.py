@@ -45,8 +45,13 @@ _PREAMBLE = struct.Struct("<8sIIQQ")
 
 def pack(value: Any) -> bytes:
     """Encodes a value as MessagePack. Lone surrogates, as in undecodable file names, are kept."""
-    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
-    return packed
+    return packer()(value)
+
+
+def packer() -> Callable[[Any], bytes]:
+    """A `pack` for one thread, which is faster for many small values."""
+    function: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="surrogatepass").pack
+    return function
 
 
 def unpack(data: bytes | memoryview) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shardstream import formats
 from shardstream.blocks.columns import Array
 from shardstream.formats.interface import BaseFormat
+from shardstream.manifest.container import unpack
 from shardstream.plugins import Format
 from shardstream.storage.decoded_reader import Layers
 from shardstream.storage.filesystem import File
@@ -85,6 +86,29 @@ class FileIndex(NamedTuple):
     """The file's `Notes`, packed as MessagePack."""
     seek_points: Mapping[int, bytes | memoryview] = {}
     """Each packed seek point, by the index in `shards` of the first shard that it leads to."""
+
+
+class SmallFiles(NamedTuple):
+    """What indexing learns about consecutive local files, each one plain shard with no bad record.
+
+    It is kept by column, since a `FileIndex` for each would cost more than scanning them does.
+    """
+
+    files: list[File]
+    records: list[int]
+    checksums: list[int]
+    notes: list[bytes]
+    survey: Any
+    """The surveys in `notes`, merged."""
+    offsets: Array
+    """Those of all the files, end to end."""
+
+    def only(self, file: File) -> "SmallFiles":
+        """The same for one of the files."""
+        at = self.files.index(file)
+        start, count, notes = sum(self.records[:at]), self.records[at], self.notes[at]
+        survey, offsets = Notes(*unpack(notes)).survey, self.offsets[start : start + count]
+        return SmallFiles([file], [count], [self.checksums[at]], [notes], survey, offsets)
 
 
 class FileRow(NamedTuple):

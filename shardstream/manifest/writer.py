@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardstream.blocks.columns import Indices
+from shardstream.blocks.columns import Indices, offsets_of
 from shardstream.manifest.container import ContainerWriter, pack, unpack
-from shardstream.manifest.entries import FileIndex, FileRow, Notes, Settings
+from shardstream.manifest.entries import FileIndex, FileRow, Notes, Settings, SmallFiles
 from shardstream.manifest.labels import UNLIKE_FIELDS, Labels
 from shardstream.manifest.paths import folder_of, name_of, relative
 from shardstream.manifest.seek_tables import SeekTablesWriter
@@ -30,7 +30,7 @@ def write_manifest(
     path: str,
     storage: Storage,
     settings: Settings,
-    files: Iterable[FileIndex],
+    files: Iterable[FileIndex | SmallFiles],
     chosen: bool = False,
     selection: Sequence[dict[str, Any]] = (),
     members: Indices | None = None,
@@ -57,11 +57,19 @@ def write_manifest(
         spool = stack.enter_context(SpooledTemporaryFile(1 << 20, dir=os.path.dirname(local_path)))
         tables = _TableWriter(temporary.file, SeekTablesWriter(spool), settings, folder)
         for indexed in files:
-            tables.add(indexed)
+            if isinstance(indexed, SmallFiles):
+                tables.add_small(indexed)
+            else:
+                tables.add(indexed)
         tables.finish(chosen, selection, members, labels or Labels([], {}))
         temporary.publish()
         if is_url(path):
             storage[path].upload(local_path, path)
+
+
+def _rows(*columns: Any) -> bytes:
+    """The bytes of a table of int64 with these columns. A single number fills its column."""
+    return np.stack(np.broadcast_arrays(*columns), axis=1, dtype=np.int64).tobytes()
 
 
 class _TableWriter:
@@ -121,6 +129,32 @@ class _TableWriter:
         context, survey, _ = unpack(indexed.notes)
         if sidecar := indexed_sidecar(self._format, path, context):
             self._digest.update(pack(sidecar.checksum))
+        self._add_survey(survey)
+
+    def add_small(self, small: SmallFiles) -> None:
+        """Does what `add` would do for each of these files, a column at a time."""
+        names, sizes, stamps = zip(*small.files, strict=True)
+        paths = [os.fsencode(relative(name, self._folder)) for name in names]
+        path_starts = len(self._paths) + offsets_of(list(map(len, paths)))[:-1]
+        note_starts = len(self._notes) + offsets_of(list(map(len, small.notes)))[:-1]
+        shard_numbers = len(self._shard_starts) + np.arange(len(paths))
+        starts = path_starts, note_starts, shard_numbers, len(self._skipped)
+        self._files.frombytes(_rows(sizes, stamps, COMPRESSIONS.index(None), sizes, *starts))
+        self._paths += b"".join(paths)
+        self._notes += b"".join(small.notes)
+        self._out.append("offsets", small.offsets)
+        bounds = self._records + offsets_of(small.records)
+        self._file_starts.frombytes(bounds[:-1].tobytes())
+        self._shard_starts.frombytes(bounds[:-1].tobytes())
+        self._runs.frombytes(bounds[:-1][np.diff(bounds) > 0].tobytes())
+        self._shards.frombytes(_rows(0, sizes, small.records, small.checksums, 0, 0, sizes))
+        self._digest.update(_rows(0, sizes, small.records, small.checksums, 0))
+        self._records = int(bounds[-1])
+        self._plain_bytes += sum(sizes)
+        self._stored_bytes += sum(sizes)
+        self._add_survey(small.survey)
+
+    def _add_survey(self, survey: Any) -> None:
         if survey is not None:
             self._surveys.append(survey)
         if len(self._surveys) == _SURVEYS_AT_ONCE:

@@ -40,7 +40,7 @@ def arrow_descend(spans: _ArrowSpans, out: _Indices, /) -> None:
     """Turns spans of lists into spans of their items. `out`, unless empty, gets their offsets."""
 
 def arrow_values(spans: _ArrowSpans, width: int, scalars: bool, out: _Out, /) -> None:
-    """Fills `out` with the spans' values of `width` bytes, or of one bit if that is 0."""
+    """Fills `out` with the spans' values, in `width` bytes each. With 0, a bit becomes a byte."""
 
 def arrow_padded(spans: _ArrowSpans, width: int, filler: _Bytes, left: bool, out: _Out, /) -> None:
     """Fills `out` with a padded row for each span. `filler` is a row of padding alone."""
@@ -143,12 +143,12 @@ _Column: TypeAlias = tuple[str | None, str, bool, int, int, _PadTarget | None, _
 
 def scan(
     dialect: str, data: _Bytes, final: bool, max_record_bytes: int, max_depth: int, /
-) -> tuple[_Memory, int, list[_PathStats], list[tuple[int, str, int]], str | None]:
+) -> tuple[_Memory, int, list[_PathStats], list[tuple[int, str, int]], str | None, int | None]:
     """Finds and checks the records in `data`, which ends the file if `final`.
 
-    Returns their int64 starts, the bytes consumed, each path's statistics, the bad records, and the
-    reason why no more records can be found, if there is one. A bad record is given as its offset,
-    the reason, and its byte at fault or -1.
+    Returns their int64 starts, the bytes consumed, each path's statistics, the bad records, the
+    reason why no more records can be found if there is one, and the `crc32c` of the bytes consumed
+    if it was taken. A bad record is given as its offset, the reason, and its byte at fault or -1.
     """
 
 def skip_json(data: _Bytes, depth: int, quoted: bool, /) -> tuple[int, int, bool]:

@@ -205,6 +205,8 @@ class Scan(NamedTuple):
 
     It is not stored. A format that gives it must not `resync` in that file.
     """
+    checksum: int | None = None
+    """The CRC-32C of the consumed bytes, if the scan took it while they were in the CPU's cache."""
 
 
 class Records(NamedTuple):

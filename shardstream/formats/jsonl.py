@@ -107,7 +107,9 @@ class JsonLines(trees.TreeFormat):
 
     def _try(self, layout: Context, text: bytes, final: bool) -> tuple[bool, bool]:
         """Whether `text` has any good records in this layout, and any bad ones."""
-        starts, _, _, bad, _ = _core.scan(_DIALECTS[layout], text, final, len(text), self.max_depth)
+        starts, _, _, bad, *_ = _core.scan(
+            _DIALECTS[layout], text, final, len(text), self.max_depth
+        )
         return bool(np.frombuffer(starts, np.int64).size), bool(bad)
 
     def _is_one_array(self, text: bytes, name: str) -> bool:

@@ -158,7 +158,7 @@ class TreeFormat(RecordFormat):
 
     def _scan(self, dialect: str, data: memoryview, final: bool, max_depth: int = 0) -> Scan:
         """Scans `data` with the core's parser called `dialect`, such as "json lines"."""
-        starts, consumed, rows, refused, fault = _core.scan(
+        starts, consumed, rows, refused, fault, checksum = _core.scan(
             dialect, data, final, self.max_record_bytes, max_depth
         )
         if fault:
@@ -167,4 +167,4 @@ class TreeFormat(RecordFormat):
             BadRecord(offset, f"{reason}." if within < 0 else f"{reason}, at byte {within} of it.")
             for offset, reason, within in refused
         ]
-        return Scan(np.frombuffer(starts, np.int64), consumed, rows, bad)
+        return Scan(np.frombuffer(starts, np.int64), consumed, rows, bad, checksum=checksum)

@@ -283,7 +283,9 @@ class Scanner:
             offsets = scan.starts.astype("<u4")
             segment.offsets.append(offsets + np.uint32(first - start) if first > start else offsets)
             section = Section(start, segment.stop, good)
-            segment.shards.append(_make_shard(plain, section, _core.crc32c(data)))
+            checksum = scan.checksum if scan.consumed == len(data) else None
+            checksum = _core.crc32c(data) if checksum is None else checksum
+            segment.shards.append(_make_shard(plain, section, checksum))
 
     def _scan_table(self, plain: RawReader | IndexingReader) -> tuple[Header, Segment]:
         """Scans a file of a table format, which lists its own sections. Each becomes a shard."""

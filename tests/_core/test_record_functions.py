@@ -1,6 +1,7 @@
 """The core trusts neither the offsets nor the plan that it is given."""
 
 import os
+import random
 import subprocess
 import sys
 
@@ -88,3 +89,15 @@ pytest.raises(MemoryError, _core.scan, "json lines", line, True, 1 << 30, 9)
     if "asan" in os.environ.get("LD_PRELOAD", ""):
         pytest.skip("the sanitizer reserves its memory in advance")
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("dialect", ["lines", "filled lines"])
+@pytest.mark.parametrize("final", [False, True])
+def test_a_scan_of_lines_gives_the_checksum_of_what_it_consumed(dialect, final):
+    draws = random.Random(0)
+    for count in range(30):
+        sizes = draws.choices([0, 1, 200, 8191, 8192, 20_000], k=count)
+        data = b"\n".join(draws.choice([b"x", b" ", b"\xff"]) * size for size in sizes)
+        _, consumed, *_, checksum = _core.scan(dialect, data, final, 10_000, 0)
+        assert consumed == (len(data) if final else data.rfind(b"\n") + 1)
+        assert checksum == _core.crc32c(data[:consumed])

@@ -105,8 +105,10 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
         BadRecord one = ITEMS(&scan->bad, BadRecord)[i];
         if (!append(bad, Py_BuildValue("nsL", one.offset, one.fault, one.within))) return NULL;
     }
-    return Py_BuildValue("NnOOz", memory_from(&scan->starts), call.consumed, rows, bad,
-                         scan->fatal);
+    PyObject *checksum =
+        scan->has_checksum ? PyLong_FromUnsignedLong(scan->checksum) : Py_NewRef(Py_None);
+    return Py_BuildValue("NnOOzN", memory_from(&scan->starts), call.consumed, rows, bad,
+                         scan->fatal, checksum);
 }
 
 typedef struct {

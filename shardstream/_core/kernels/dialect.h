@@ -24,6 +24,8 @@ typedef struct {
     Survey survey;
     Buffer starts, bad;
     Fault fatal; /* Why no more records can be found. */
+    bool has_checksum;
+    uint32_t checksum; /* The CRC-32C of the bytes consumed, if the dialect takes it on its way. */
 } Scan;
 
 /* The reasons given for a record that is past one of the user's limits. */

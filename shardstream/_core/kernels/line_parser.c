@@ -1,6 +1,7 @@
 /* The two text dialects, in which each line is a record: with blank lines, and without. */
 #include "line_parser.h"
 
+#include "crc32c.h"
 #include "utf8_check.h"
 
 #ifdef __x86_64__
@@ -71,18 +72,23 @@ INLINE void add_line(Scan *scan, const uint8_t *start, const uint8_t *next, bool
 }
 
 /* Scans lines. UTF-8 is checked a stretch at a time, and line by line only in a stretch that
- * fails. */
+ * fails. The checksum is taken here too, since a later pass would take as long as the scan. */
 INLINE const uint8_t *scan_lines(Scan *scan, bool skip_blank) {
     const uint8_t *start = scan->data;
     uint16_t feeds[STRETCH + 2];
+    scan->has_checksum = true;
     for (size_t done = 0, size = scan->end - start; done < size; done += STRETCH) {
         const uint8_t *stretch = scan->data + done;
         uint16_t *stop = find_feeds(stretch, MIN(size - done, STRETCH), feeds);
-        bool valid = stop > feeds && is_utf8(start, stretch + stop[-1] - start);
+        if (stop == feeds) continue;
+        size_t whole_lines = stretch + stop[-1] + 1 - start;
+        bool valid = is_utf8(start, whole_lines);
+        scan->checksum = crc32c(scan->checksum, start, whole_lines);
         for (uint16_t *feed = feeds; feed < stop; start = stretch + *feed++ + 1)
             add_line(scan, start, stretch + *feed + 1, valid, skip_blank);
     }
     if (!scan->final || start == scan->end) return start;
+    scan->checksum = crc32c(scan->checksum, start, scan->end - start);
     add_line(scan, start, scan->end, false, skip_blank);
     return scan->end;
 }

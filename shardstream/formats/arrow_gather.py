@@ -95,8 +95,11 @@ def _entries(leaf: Leaf | None, field: Field) -> Iterator[_Entry]:
             array = getattr(array, "values", None)
     if isinstance(array, _BLANK):
         yield _entry(None)
+    elif numeric:  # Integers may have been narrowed for the cache.
+        narrow = array.type.byte_width if pa.types.is_unsigned_integer(array.type) else 0
+        yield _entry(array.buffers()[-1], array.offset, narrow)
     else:
-        yield _entry(array.buffers()[-1], array.offset if numeric else 0)
+        yield _entry(array.buffers()[-1])
 
 
 def _offsets_entry(array: Any) -> _Entry:

@@ -3,7 +3,8 @@
 A section's unpacked form is a series of Arrow IPC streams, each of one record batch and followed by
 that batch's number columns, interleaved (see `arrow_numbers.py`). The batch has a column of nulls,
 which counts the rows, and a column for each other leaf which the file has, named by its number
-among those.
+among those. Lists of integers are kept in the narrowest unsigned type that holds the batch's, since
+token ids are often stored four times as wide as they are.
 """
 
 from collections.abc import Iterator
@@ -83,13 +84,34 @@ def _conform(array: Any, described: Any, field: Field, depth: int) -> Any:
     if not depth:
         wanted = _arrow_type(field.dtype) if field.numeric else kind
         return array if kind == wanted else array.cast(wanted)
-    items = _conform(array.values, kind.value_field, field, depth - 1)
+    return _with_items(array, _conform(array.values, kind.value_field, field, depth - 1))
+
+
+def _with_items(array: Any, items: Any) -> Any:
+    """The same lists, of as many other items."""
+    kind = array.type
     if pa.types.is_large_list(kind):
         kind = pa.large_list(items.type)
     else:
         kind = pa.list_(items.type, getattr(kind, "list_size", -1))
     own = array.buffers()[: kind.num_buffers]
     return pa.Array.from_buffers(kind, len(array), own, array.null_count, array.offset, [items])
+
+
+def _narrowed(array: Any, depth: int) -> Any:
+    """An array that `_conform` made, with its integers in as few bytes as they need."""
+    if depth and array.type.num_fields:
+        return _with_items(array, _narrowed(array.values, depth - 1))
+    if not pa.types.is_integer(array.type) or array.null_count or not len(array):
+        return array
+    width = array.type.byte_width
+    # Read as unsigned, a negative number needs all of its bytes.
+    values = np.frombuffer(array.buffers()[1], f"u{width}", len(array), array.offset * width)
+    if (dtype := np.min_scalar_type(values.max())).itemsize == width:
+        return array
+    narrow = pa.allocate_buffer(len(array) * dtype.itemsize)
+    np.copyto(np.frombuffer(narrow, dtype), values, casting="unsafe")
+    return pa.Array.from_buffers(_arrow_type(dtype), len(array), [None, narrow])
 
 
 @cache
@@ -110,9 +132,14 @@ class _Parts(list[memoryview]):
 def serialised(leaves: Leaves, spec: Spec) -> Iterator[memoryview]:
     """Yields the unpacked form of these rows in parts: an IPC stream, then the number columns."""
     fields = FieldGroups.of(spec)
-    numbers, others = [], []
-    for (path, _), leaf in zip(fields_of(spec), leaves.columns, strict=True):
-        if path[0] not in fields.numbers:
+    numbers: list[Any] = []
+    others: list[Leaf | None] = []
+    for (path, field), leaf in zip(fields_of(spec), leaves.columns, strict=True):
+        # A slice is left as it is, or the items of the whole would be narrowed for each.
+        if leaf and field.numeric and field.shape and not leaf[0].offset:
+            array = _narrowed(leaf[0], len(field.shape))
+            others.append((array, pa.field("", array.type)))
+        elif path[0] not in fields.numbers:
             others.append(leaf)
         elif leaf and not leaf[0].null_count:
             numbers.append(leaf[0])

@@ -28,7 +28,7 @@ from shardstream.storage.decoded_reader import DecodedReader
 from shardstream.storage.filesystem import stale
 from shardstream.storage.raw_reader import RangeReader, as_file
 
-_UNPACKED_VERSION = 4
+_UNPACKED_VERSION = 5
 """Raise it when a format unpacks to other bytes, since a cache outlives an upgrade."""
 _MAX_DECODERS = 192
 _LOCKS = 256

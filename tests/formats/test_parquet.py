@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import random
 
 import numpy as np
 import pyarrow as pa
@@ -82,6 +83,40 @@ def test_files_whose_schemas_differ(tmp_path):
     assert repr(ds.spec) == "{'n': int64, 's': str[?] | None, 'mixed': object, 'new': bool | None}"
     assert list(ds) == [table.to_pylist()[0] for table in tables]
     assert list(ss.open(tmp_path, fields=["new"])) == [{}, {"new": True}]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_lists_of_integers_keep_their_values_however_few_bytes_those_need(tmp_path, dtype):
+    limits, draws = np.iinfo(dtype), random.Random(0)
+    edges = [2**bits + step for bits in (7, 8, 15, 16, 31, 32, 63, 64) for step in (-1, 0)]
+    edges = [edge for edge in (0, -1, limits.min, *edges) if limits.min <= edge <= limits.max]
+    item = pa.from_numpy_dtype(np.dtype(dtype))
+    types = {"flat": pa.list_(item), "fixed": pa.list_(item, 2), "gaps": pa.large_list(item)}
+    types["nested"], rows = pa.list_(types["flat"]), []
+    for number, edge in enumerate(edges):
+        lists = [[edge, *draws.choices(range(100), k=size)] for size in (0, 1, 37, 70)]
+        part = [
+            {"flat": row, "fixed": [5, edge], "gaps": row[1:] or None, "nested": [[], row]}
+            for row in lists
+        ]
+        pq.write_table(
+            pa.Table.from_pylist(part, pa.schema(types)), tmp_path / f"{number:02}.parquet"
+        )
+        rows += part
+    order = draws.sample(range(len(rows)), len(rows))
+    assert list(ss.open(tmp_path)[order]) == [rows[at] for at in order]
+    flat = ss.open(tmp_path, fields=["flat"])[order]
+    (batch,) = flat.pad(40, value=9, side="left", truncate="left").batch(len(rows))
+    assert batch["flat"].dtype == dtype
+    assert batch["flat"].tolist() == [([9] * 40 + rows[at]["flat"])[-40:] for at in order]
+
+
+def test_token_ids_take_two_bytes_each_in_the_cache(tmp_path, cache):
+    ids = np.random.default_rng(0).integers(50_257, size=(1000, 100))
+    pq.write_table(pa.table({"ids": list(ids)}), tmp_path / "a.parquet")
+    assert [row["ids"] for row in ss.open(tmp_path / "a.parquet")] == ids.tolist()
+    cached = sum(path.stat().st_size for path in cache.glob("shards-*/*"))
+    assert 2 * ids.size < cached < 2.1 * ids.size
 
 
 @pytest.mark.parametrize("group", [500, 1_000_000])

@@ -72,9 +72,46 @@ bool arrow_descend(ArrowSpans spans, uint64_t *out, size_t out_count) {
     return filled == out_count;
 }
 
+/* The width in which a buffer has the values that are wanted in `width` bytes. */
+INLINE size_t stored_width(const ArrowBuffer *values, size_t width) {
+    return values->width && values->width < width ? values->width : width;
+}
+
+INLINE bool holds_span(const ArrowBuffer *values, uint64_t start, uint64_t stop, size_t width) {
+    return start == stop || (start < stop && holds(values, stop, stored_width(values, width)));
+}
+
+INLINE void widen(const uint8_t *restrict from, size_t narrow, uint8_t *restrict to, size_t wide,
+                  size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint8_t byte;
+        uint16_t half;
+        uint64_t value = narrow == 1   ? (memcpy(&byte, from + i, 1), byte)
+                         : narrow == 2 ? (memcpy(&half, from + 2 * i, 2), half)
+                                       : load32(from + 4 * i);
+        half = value;
+        uint32_t word = value;
+        memcpy(to + i * wide, wide == 2 ? (void *)&half : wide == 4 ? (void *)&word : &value, wide);
+    }
+}
+
+/* Copies values that lie in the buffer, and widens them if need be. */
+INLINE bool copy_span(const ArrowBuffer *values, uint64_t start, size_t count, size_t width,
+                      uint8_t *out) {
+    size_t stored = stored_width(values, width);
+    const uint8_t *from = item(values, start, stored);
+    if (stored == width) return memcpy(out, from, count * width), true;
+    /* With constant widths, the compiler vectorises each of these. */
+#define WIDEN(narrow, wide) \
+    if (stored == narrow && width == wide) return widen(from, narrow, out, wide, count), true
+    WIDEN(1, 2); WIDEN(1, 4); WIDEN(1, 8); WIDEN(2, 4); WIDEN(2, 8); WIDEN(4, 8);
+    return false;
+}
+
 /* Asks for the first KiB of span i, if there is one. The processor sees to the rest by itself. */
 INLINE void prefetch_span(const ArrowSpans *spans, size_t i, size_t width) {
     if (i >= spans->count) return;
+    width = stored_width(buffer_of(spans, i), width);
     uintptr_t first = (uintptr_t)item(buffer_of(spans, i), spans->starts[i], width);
     size_t size = MIN((spans->stops[i] - spans->starts[i]) * width, 1024);
     for (size_t at = 0; at < size; at += 64) __builtin_prefetch((const void *)(first + at));
@@ -84,20 +121,22 @@ INLINE void prefetch_span(const ArrowSpans *spans, size_t i, size_t width) {
 INLINE bool copy_values(ArrowSpans spans, size_t width, bool scalars, uint8_t *out, size_t left) {
     size_t out_width = width ? width : 1, size;
     for (size_t i = 0; i < spans.count; i++, out += size, left -= size) {
-        if (i + AHEAD < spans.count)
-            __builtin_prefetch(item(buffer_of(&spans, i + AHEAD), spans.starts[i + AHEAD], width));
+        if (i + AHEAD < spans.count) {
+            const ArrowBuffer *later = buffer_of(&spans, i + AHEAD);
+            __builtin_prefetch(item(later, spans.starts[i + AHEAD], stored_width(later, width)));
+        }
         if (!scalars) prefetch_span(&spans, i + SPANS_AHEAD, width);
         const ArrowBuffer *values = buffer_of(&spans, i);
         uint64_t start = spans.starts[i], stop = spans.stops[i];
-        if (start > stop || (start < stop && !holds(values, stop, width))) return false;
-        size = scalars ? out_width : (stop - start) * out_width;
-        if (size > left) return false;
+        if (!holds_span(values, start, stop, width)) return false;
+        size_t count = scalars ? 1 : stop - start;
+        if (__builtin_mul_overflow(count, out_width, &size) || size > left) return false;
         if (start == stop)
             memset(out, 0, size);
-        else if (width)
-            memcpy(out, item(values, start, width), size);
-        else
+        else if (!width)
             for (size_t k = 0; k < size; k++) out[k] = bit(values, start + k);
+        else if (!copy_span(values, start, count, width, out))
+            return false;
     }
     return !left;
 }
@@ -114,10 +153,11 @@ bool arrow_padded(ArrowSpans spans, size_t width, const uint8_t *filler, size_t 
         prefetch_span(&spans, i + SPANS_AHEAD, width);
         const ArrowBuffer *values = buffer_of(&spans, i);
         uint64_t start = spans.starts[i], stop = spans.stops[i];
-        if (start > stop || (start < stop && !holds(values, stop, width))) return false;
-        size_t size = (stop - start) * width;
-        if (size > slot) return false;
-        if (size) memcpy(left ? out + slot - size : out, item(values, start, width), size);
+        size_t size;
+        if (!holds_span(values, start, stop, width)) return false;
+        if (__builtin_mul_overflow(stop - start, width, &size) || size > slot) return false;
+        uint8_t *to = left ? out + slot - size : out;
+        if (size && !copy_span(values, start, stop - start, width, to)) return false;
         memcpy(left ? out : out + size, filler, slot - size);
     }
     return true;

@@ -9,7 +9,8 @@
 #include "common.h"
 
 /* One buffer of an array. `first` is the index in it of the array's first item. Of offsets, `width`
- * is 4 or 8. Without an address it is what all items share: their state, or their length. */
+ * is 4 or 8. Without an address it is what all items share: their state, or their length. Of values
+ * it is 0, unless they are unsigned integers that are stored narrower than they are wanted. */
 typedef struct {
     uint64_t address, size, first, width;
     uint64_t items; /* How many items the offsets may lead to. */

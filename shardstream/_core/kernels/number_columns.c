@@ -57,6 +57,8 @@ static void gather_interleaved(const BatchNumbers *const *batches, const uint64_
             for (size_t i = 0; i <= TILE / to.count && later < last; i++, later++)
                 prefetch_row(value_at(batches[later], 0, rows[later], 0), size);
             uint8_t *out = to.columns[c].values + first * to.columns[c].width;
+            /* The columns are too many for the processor to see that each is written forward. */
+            prefetch_row(out + TILE * to.columns[c].width, TILE * to.columns[c].width);
             WITH_WIDTH(to.columns[c].width, for (size_t i = 0; i < count; i++)
                                                 memcpy(out + i * width, tile[i] + at, width));
         }

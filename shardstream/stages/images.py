@@ -1,7 +1,7 @@
 """The decoder of `ds.decode_image`.
 
-Pillow reads every header, and decodes all but JPEG, which simplejpeg does faster. Whichever gave
-the pixels, they are then turned upright, cropped, resized and flipped by the same code.
+Pillow reads metadata, and decodes all but JPEG, which simplejpeg does faster. Whichever gave the
+pixels, they are then turned upright, cropped, resized and flipped by the same code.
 """
 
 import io
@@ -10,7 +10,7 @@ import re
 import struct
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -47,6 +47,9 @@ _TURNS = {
 }
 _LOST_PIXELS = re.compile(r"[Pp]remature end|bad \w+ code|instead of RST")
 """The warnings of libjpeg after which it makes pixels up. Its others are about harmless flaws."""
+_JPEG_START = b"\xff\xd8\xff"
+_JPEG_METADATA = re.compile(b"\xff\xe1")
+"""The marker of EXIF and of XMP, either of which may hold an orientation."""
 _MDS_HEADER = struct.Struct("<III")
 _MDS_MODES = {b"1", b"L", b"LA", b"RGB", b"RGBA", b"CMYK", b"I;16"}
 _BILINEAR = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
@@ -82,18 +85,15 @@ class ImageDecoder(Decoder):
 
     def decode(self, data: bytes, key: int, out: Array | None) -> Array:
         """Chooses the crop from the header, so that a JPEG is decoded no finer than it needs."""
-        image, draws = _opened(data), Random(key)
+        header, draws = _plain_jpeg_header(data) or _header(data), Random(key)
         mirrored = draws.random() < 0.5 and self.flip
-        is_jpeg = image.format in ("JPEG", "MPO")
-        if not is_jpeg:
-            _load(image)  # The orientation may follow the pixels, or be applied along with them.
-        swap, down, across = _TURNS.get(_orientation(image), _AS_STORED)
-        height, width = image.size if swap else image.size[::-1]
+        swap, down, across = _TURNS.get(header.orientation, _AS_STORED)
+        height, width = header.size[::-1] if swap else header.size
         box = self._box(height, width, draws)
-        shrink = self._shrink(box) if is_jpeg else 1
-        pixels = _jpeg_pixels(image, data, shrink) if is_jpeg else None
+        shrink = self._shrink(box) if header.is_jpeg else 1
+        pixels = _jpeg_pixels(header, data, shrink) if header.is_jpeg else None
         if pixels is None:
-            pixels, shrink = _rgb_pixels(image), 1
+            pixels, shrink = _rgb_pixels(header.image or _opened(data)), 1
         pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
         if self.size:
             # A shrunk JPEG ends in a part of a pixel, which comes first if the axis is reversed.
@@ -118,6 +118,35 @@ class ImageDecoder(Decoder):
         # Below 16 pixels, several factors give the same size, and simplejpeg could take another.
         room = min(box.height / max(2 * self.size[0], 16), box.width / max(2 * self.size[1], 16))
         return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+
+
+class _Header(NamedTuple):
+    """What is known of an image before it is cropped. `size` is as stored, and not upright."""
+
+    size: Size
+    is_jpeg: bool
+    orientation: Any = None
+    image: Image.Image | None = None
+
+
+def _plain_jpeg_header(data: bytes) -> _Header | None:
+    """The header of a JPEG that has no metadata or inks, and so can do without Pillow's parsing."""
+    if not data.startswith(_JPEG_START) or _JPEG_METADATA.search(data):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # The latter is for a subsampling that it has no name for.
+        return None
+    _check_size(width, height)
+    return _Header((height, width), is_jpeg=True) if colours in ("YCbCr", "Gray") else None
+
+
+def _header(data: bytes) -> _Header:
+    image = _opened(data)
+    if not (is_jpeg := image.format in ("JPEG", "MPO")):
+        _load(image)  # The orientation may follow the pixels, or be applied along with them.
+    orientation = _orientation(image)
+    return _Header((image.height, image.width), is_jpeg, orientation, image)
 
 
 def _opened(data: bytes) -> Image.Image:
@@ -161,9 +190,9 @@ def _load(image: Image.Image) -> None:
             ImageFile.LOAD_TRUNCATED_IMAGES = True
 
 
-def _jpeg_pixels(image: Image.Image, data: bytes, shrink: int) -> Array | None:
+def _jpeg_pixels(header: _Header, data: bytes, shrink: int) -> Array | None:
     """A JPEG's RGB pixels, `shrink` times smaller each way, or None to leave it to Pillow."""
-    width, height = (-(-side // shrink) for side in image.size)
+    height, width = (-(-side // shrink) for side in header.size)
     least = {"min_height": height, "min_width": width} if shrink > 1 else {}
     try:
         pixels: Array = simplejpeg.decode_jpeg(data, **least)
@@ -171,7 +200,8 @@ def _jpeg_pixels(image: Image.Image, data: bytes, shrink: int) -> Array | None:
         if _LOST_PIXELS.search(str(error)):
             raise ValueError(f"it is cut short or damaged ({error})") from None
         return None
-    return None if image.mode == "CMYK" else pixels  # The two convert inks in different ways.
+    has_inks = header.image and header.image.mode == "CMYK"
+    return None if has_inks else pixels  # The two convert those in different ways.
 
 
 def _rgb_pixels(image: Image.Image) -> Array:

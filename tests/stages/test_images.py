@@ -88,6 +88,20 @@ def test_an_image_is_turned_upright(format, orientation):
     assert_close(decoded(data, **options), decoded(encoded(upright, "BMP"), **options), 8, 1.5)
 
 
+def test_an_orientation_in_xmp_counts_too():
+    data = encoded(CAT.crop((100, 50, 301, 195)), "JPEG", xmp=b'<x tiff:Orientation="6"/>')
+    assert_close(decoded(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))), 0)
+
+
+@pytest.mark.parametrize(("subsampling", "factors"), [(2, 0x41), (2, 0x14), (1, 0x12)])
+def test_a_jpeg_with_a_rare_subsampling(subsampling, factors):
+    """Flat grey codes every block alike, so the blocks may be grouped anew."""
+    grey = Image.new("RGB", (64, 64), (128,) * 3)
+    data = bytearray(encoded(grey, "JPEG", subsampling=subsampling))
+    data[data.index(b"\xff\xc0") + 11] = factors
+    assert_close(decoded(bytes(data)), Image.open(io.BytesIO(data)), 0)
+
+
 @pytest.mark.parametrize("size", [(70, 100), (35, 50), (16, 24), (1, 1)])
 def test_a_jpeg_that_is_decoded_smaller_stays_close(size):
     assert_close(decoded(JPEG, size=size), CAT.resize(size[::-1], Image.BILINEAR), 8, 1.5)

@@ -97,10 +97,10 @@ class ChunkCache:
     ) -> Prefetched | SharedChunks:
         """The elements at these positions, or their chunks if workers can reach all of those."""
         positions = _ascending(positions)
-        numbers, which = distinct(self._stage.numbers(positions))
+        parts = self._stage.parts(positions) if len(positions) else []
+        numbers = [number for number, _ in parts]
         self._start_missing(numbers, epoch, start)
-        counts = np.bincount(which).tolist()
-        chunks = [self._read(n, epoch, count) for n, count in zip(numbers, counts, strict=True)]
+        chunks = [self._read(number, epoch, len(rows)) for number, rows in parts]
         self._evict(keep=len(chunks))
         pairs = zip(numbers, chunks, strict=True)
         stored = {number: chunk for number, chunk in pairs if isinstance(chunk, arena.Stored)}
@@ -108,10 +108,8 @@ class ChunkCache:
             return SharedChunks(stored, lendable)
         lendable = lendable and not self.serves_ranges
         self._all_shared, blocks = False, []
-        for chunk, (number, rows) in zip(chunks, self._stage.parts(positions), strict=True):
-            block = read_rows(chunk, rows) if isinstance(chunk, arena.Stored) else chunk.take(rows)
-            # While a chunk is kept, these rows may be asked for again.
-            blocks.append(copy_objects(block) if (epoch, number) in self._chunks else block)
+        for chunk, (number, rows) in zip(chunks, parts, strict=True):
+            blocks.append(_rows_of(chunk, rows, is_kept=(epoch, number) in self._chunks))
         return Prefetched(positions, join(blocks), lendable)
 
     def _start_missing(self, numbers: list[int], epoch: Epoch, start: _StartChunks) -> None:
@@ -172,6 +170,16 @@ def is_worth_sharing(stage: ChunkedSource) -> bool:
     if StageFlag.USER in stage.flags or not stage.element_bytes:
         return True
     return stage.element_bytes * stage.chunk_length >= arena.LEAST_BYTES
+
+
+def _rows_of(chunk: Block, rows: Indices, is_kept: bool) -> Block:
+    """A chunk's ascending rows. They are copied if it is kept, as they may be read again."""
+    if isinstance(chunk, arena.Stored):
+        return read_rows(chunk, rows)
+    if is_kept:
+        return copy_objects(chunk.take(rows))
+    first, stop = int(rows[0]), int(rows[-1]) + 1
+    return chunk.slice(first, stop) if stop - first == len(rows) else chunk.take(rows)
 
 
 def _ascending(positions: Indices) -> Indices:

@@ -52,3 +52,19 @@ def test_the_states_of_an_unknown_length(monkeypatch):
 
     first, *others = by_task_size(monkeypatch, states)
     assert others == [first, first]
+
+
+def test_changing_a_row_of_a_chunk_does_not_change_it_for_a_later_reader(monkeypatch):
+    values = np.arange(3000).reshape(250, 4, 3)
+    rows = ss.from_arrays(values).unbatch()
+    picked = [*range(1000), *range(500, 700), *range(3, 9), *range(1000)]
+
+    def read_and_spoil():
+        seen = []
+        for row in ss.Loader(rows[picked], workers=0):
+            seen.append(row.tolist())
+            row[:] = -1
+        return seen
+
+    expected = np.arange(3000).reshape(-1, 3)[picked].tolist()
+    assert by_task_size(monkeypatch, read_and_spoil) == [expected] * 3

@@ -5,6 +5,7 @@ them. `wider` finds the types that hold both. pyarrow's own inference is not tru
 several kinds, since it would turn text into bytes and drop the time of a `datetime`.
 """
 
+import sys
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from itertools import chain
@@ -59,11 +60,15 @@ def _from_array(array: Any) -> Any:
         return _lists(np.arange(len(array) + 1) * array.shape[1], _from_array(items))
     if array.dtype.kind in "OSU":
         return _from_values(array.tolist())
+    if array.dtype.kind in "Mm" and np.datetime_data(array.dtype)[0] in ("h", "m"):
+        array = array.astype(f"{array.dtype.kind}8[s]")  # Arrow has no hours or minutes.
     return pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
 def _from_values(values: list[Any]) -> Any:
     """Converts Python values, of which all but the Nones must be of one kind."""
+    if pandas := sys.modules.get("pandas"):  # It has two more ways to say that a value is missing.
+        values = [None if value is pandas.NaT or value is pandas.NA else value for value in values]
     present = [value for value in values if value is not None]
     if not present:
         return pa.nulls(len(values))
@@ -79,6 +84,8 @@ def _from_values(values: list[Any]) -> Any:
         column = _from_scalar_arrays(present)
     elif kinds <= {"datetime", "time", "timedelta"}:
         column = _from_times(present)
+    elif kinds <= {"datetime64", "timedelta64"} and len({one.dtype for one in present}) == 1:
+        column = _from_array(np.array(present))
     else:
         column = pa.array(present)
     if len(present) == len(values):

@@ -155,6 +155,28 @@ def test_parquet_keeps_the_nanoseconds_of_pandas_times(monkeypatch, parts):
         in_parts([{"at": rows[0]["at"]}, {"at": rows[0]["zoned"]}], "parquet")
 
 
+@pytest.mark.filterwarnings("ignore:.*defaults=")
+def test_parquet_takes_the_missing_values_and_dates_of_pandas_and_numpy():
+    pd = pytest.importorskip("pandas")
+    noon = datetime.datetime(2020, 1, 2, 12, 30)
+    rows = [
+        {"at": pd.Timestamp(noon), "n": pd.NA, "day": np.datetime64(noon, "D")},
+        {
+            "at": pd.NaT,
+            "n": 1,
+            "day": np.datetime64("NaT", "D"),
+            "minute": np.datetime64(noon, "m"),
+        },
+    ]
+    ss.from_items(rows).write("out", format="parquet")
+    assert pq.read_table("out").to_pydict() == {
+        "at": [noon, None],
+        "n": [None, 1],
+        "day": [noon.date(), None],
+        "minute": [None, noon],
+    }
+
+
 def test_parquet_needs_dicts():
     with pytest.raises(ss.ElementError, match="not a dict") as caught:
         in_parts([{"a": 1}] * 7 + [5], "parquet")

@@ -10,13 +10,15 @@ chunks themselves and sends each task its own rows.
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import TypeAlias
 
 import numpy as np
 
-from shardstream.blocks.columns import Block, Indices
+from shardstream.blocks.columns import Block, Dense, Indices
 from shardstream.blocks.concatenate import join
 from shardstream.blocks.ownership import copy_objects
+from shardstream.blocks.structure import leaves
 from shardstream.engine import arena
 from shardstream.engine.shared_chunks import SharedChunks, read_rows
 from shardstream.engine.tasks import Output
@@ -179,7 +181,17 @@ def _rows_of(chunk: Block, rows: Indices, is_kept: bool) -> Block:
     if is_kept:
         return copy_objects(chunk.take(rows))
     first, stop = int(rows[0]), int(rows[-1]) + 1
-    return chunk.slice(first, stop) if stop - first == len(rows) else chunk.take(rows)
+    as_view = stop - first == len(rows) and _is_separate_arrays(chunk)
+    return chunk.slice(first, stop) if as_view else chunk.take(rows)
+
+
+def _is_separate_arrays(block: Block) -> bool:
+    """Whether a change to one value leaves the others alone. A function's views may overlap."""
+    columns = [leaf for _, leaf in leaves(block)]
+    arrays = [leaf.array for leaf in columns if isinstance(leaf, Dense) and leaf.array.flags.carray]
+    arrays = [array for array in arrays if array.size]  # An empty one could hide an overlap.
+    arrays.sort(key=lambda array: array.ctypes.data)
+    return len(arrays) == len(columns) and not any(starmap(np.may_share_memory, pairwise(arrays)))
 
 
 def _ascending(positions: Indices) -> Indices:

@@ -68,3 +68,20 @@ def test_changing_a_row_of_a_chunk_does_not_change_it_for_a_later_reader(monkeyp
 
     expected = np.arange(3000).reshape(-1, 3)[picked].tolist()
     assert by_task_size(monkeypatch, read_and_spoil) == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda rows: {"x": rows[..., :-1], "y": rows[..., 1:]},
+        lambda rows: {"x": rows, "y": rows[:]},
+    ],
+)
+def test_fields_that_a_function_made_of_one_array_leave_a_chunk_apart(views):
+    values = np.arange(4096).reshape(512, 2, 4)
+    ds = ss.from_arrays(values).filter(np.any).map_batches(views).counted(workers=0)
+    seen = []
+    for element in ss.Loader(ds, workers=0):
+        element["x"][...] = -1
+        seen.append(element["y"].tolist())
+    assert seen == views(values)["y"].tolist()

@@ -9,6 +9,7 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from itertools import groupby
 from typing import BinaryIO, TypeAlias
 
@@ -24,6 +25,8 @@ from shardstream.storage.cache import Cache, hashed_name
 from shardstream.storage.filesystem import File
 from shardstream.storage.mounts import mount_of
 
+_LAYOUT_VERSION = 2
+"""Part of a journal's name, so that one which an earlier release left is not misread."""
 # The sizes of an entry's description and of its offsets, and the checksum of both.
 _FRAME = struct.Struct("<QQI")
 
@@ -47,6 +50,7 @@ class Journal:
             self._offsets |= dict.fromkeys(_files_of(found[0]), self._end)
             self._end = found[1]
         file.truncate(self._end)
+        self._reread = lru_cache(1)(self._read)  # An entry's files may lie between known ones.
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -57,7 +61,7 @@ class Journal:
     def entries(self, files: Iterable[File]) -> Iterator[Entry]:
         """Yields entries that have just these files, in this order."""
         for start, group in groupby(files, self._offsets.__getitem__):
-            wanted, found = list(group), self._read(start)
+            wanted, found = list(group), self._reread(start)
             held = _files_of(found[0]) if found else []
             if not (found and set(wanted).issubset(held)):
                 raise StorageError(
@@ -120,7 +124,7 @@ def journal_for(target: str, settings: Settings, skip: bool) -> Iterator[Journal
     cache = Cache.configured()
     # Machines that cannot lock each other out must not append to one file.
     machine = [os.uname().nodename] if mount_of(cache.folder).has_local_locks else []
-    name = f"{hashed_name(VERSION, target, settings, skip, *machine)}.journal"
+    name = f"{hashed_name(VERSION, _LAYOUT_VERSION, target, settings, skip, *machine)}.journal"
     with ExitStack() as stack:
         try:
             file = stack.enter_context(cache.locked("manifests", name))

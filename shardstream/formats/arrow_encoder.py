@@ -19,6 +19,7 @@ from shardstream.blocks.structure import flattened
 from shardstream.blocks.values import Kind, kind_of
 
 _SEQUENCES = (Kind.LIST, Kind.TUPLE, Kind.ARRAY, Kind.RAGGED)
+_ORDINARY = frozenset({type(None), bool, int, float, str, bytes, list, dict})
 
 
 def table_of(block: Block) -> Any:
@@ -60,15 +61,33 @@ def _from_array(array: Any) -> Any:
         return _lists(np.arange(len(array) + 1) * array.shape[1], _from_array(items))
     if array.dtype.kind in "OSU":
         return _from_values(array.tolist())
-    if array.dtype.kind in "Mm" and np.datetime_data(array.dtype)[0] in ("h", "m"):
-        array = array.astype(f"{array.dtype.kind}8[s]")  # Arrow has no hours or minutes.
+    if array.dtype.kind in "Mm":
+        array = _in_arrows_unit(array)
     return pa.array(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def _in_arrows_unit(times: Any) -> Any:
+    """NumPy's times in a unit that Arrow has. pyarrow would take tens of seconds for seconds."""
+    kind, unit = times.dtype.kind, np.datetime_data(times.dtype)[0]
+    if kind == "M" and unit in ("Y", "M", "W", "D"):
+        unit = "D"
+    elif unit in ("W", "D", "h", "m", "generic"):
+        unit = "s"
+    return times.astype(f"{kind}8[{unit}]", copy=False)
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a value is NumPy's or pandas' stand-in for None."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return bool(np.isnat(value))
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NaT or value is pandas.NA)
 
 
 def _from_values(values: list[Any]) -> Any:
     """Converts Python values, of which all but the Nones must be of one kind."""
-    if pandas := sys.modules.get("pandas"):  # It has two more ways to say that a value is missing.
-        values = [None if value is pandas.NaT or value is pandas.NA else value for value in values]
+    if not _ORDINARY.issuperset(map(type, values)):
+        values = [None if _is_missing(value) else value for value in values]
     present = [value for value in values if value is not None]
     if not present:
         return pa.nulls(len(values))
@@ -84,7 +103,9 @@ def _from_values(values: list[Any]) -> Any:
         column = _from_scalar_arrays(present)
     elif kinds <= {"datetime", "time", "timedelta"}:
         column = _from_times(present)
-    elif kinds <= {"datetime64", "timedelta64"} and len({one.dtype for one in present}) == 1:
+    elif kinds <= {"datetime64", "timedelta64"}:
+        if len(dtypes := {str(one.dtype) for one in present}) > 1:
+            raise TypeError(f"a field mixes {' and '.join(sorted(dtypes))}")
         column = _from_array(np.array(present))
     else:
         column = pa.array(present)

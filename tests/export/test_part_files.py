@@ -177,6 +177,19 @@ def test_parquet_takes_the_missing_values_and_dates_of_pandas_and_numpy():
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*defaults=")
+@pytest.mark.parametrize("unit", ["W", "2D", "D", "h", "15m", "10s", "100ms", "us"])
+def test_parquet_keeps_numpys_times_of_any_unit(unit):
+    at, took = np.datetime64(1000, unit), np.timedelta64(3, unit)
+    rows = [{"at": at, "took": took, "all": np.array([at])}, {"at": np.datetime64("NaT")}]
+    ss.from_items(rows).write("out", format="parquet")
+    assert pq.read_table("out").to_pydict() == {
+        "at": [at.item(), None],
+        "took": [took.item(), None],
+        "all": [[at.item()], None],
+    }
+
+
 def test_parquet_needs_dicts():
     with pytest.raises(ss.ElementError, match="not a dict") as caught:
         in_parts([{"a": 1}] * 7 + [5], "parquet")

@@ -5,8 +5,11 @@ If one raises there, `__exit__` is never called, and whatever needs the lock nex
 (https://github.com/python/cpython/issues/148874). Use these in place of `threading`'s locks.
 """
 
+import os
 import threading
 from typing import Any
+
+_LOCKS_OF_A_KIND = 256
 
 
 class _SignalSafe:
@@ -47,3 +50,18 @@ class RLock(_SignalSafe):
 
     def __init__(self) -> None:
         super().__init__(threading.RLock())
+
+
+class KeyedLocks:
+    """Gives threads the same lock for the same key. Keys of one kind may share one, to save memory.
+
+    A forked child gets new locks, since one may have been held by a thread that it lacks.
+    """
+
+    def __init__(self, lock_type: type[Lock | RLock]) -> None:
+        self._lock_type = lock_type
+        self._locks: dict[tuple[int, str, int], Lock | RLock] = {}
+
+    def get(self, kind: str, key: object) -> Lock | RLock:
+        slot = os.getpid(), kind, hash(key) % _LOCKS_OF_A_KIND
+        return self._locks.setdefault(slot, self._lock_type())

@@ -4,7 +4,6 @@ Those are the shards of remote, compressed or transcoded files, and of "packed" 
 Parquet, which compress their own contents. Each is loaded once, for all processes.
 """
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,7 +13,7 @@ from threading import Event
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shardstream._locks import RLock
+from shardstream._locks import KeyedLocks, RLock
 from shardstream.blocks.spec import Spec
 from shardstream.errors import BadFileError, ShardstreamWarning, StaleManifestError
 from shardstream.formats.columnar import ColumnarFormat, Part
@@ -31,7 +30,6 @@ from shardstream.storage.raw_reader import RangeReader, as_file
 _UNPACKED_VERSION = 5
 """Raise it when a format unpacks to other bytes, since a cache outlives an upgrade."""
 _MAX_DECODERS = 192
-_LOCKS = 256
 _MAX_KEEP_BYTES = 1 << 30
 _SLOW_BYTES = 8 * SHARD_BYTES
 
@@ -52,7 +50,7 @@ class ShardLoader:
         self._fields_key = repr((_UNPACKED_VERSION, manifest.format, spec))
         self._packed: WeakKeyDictionary[DataFile, bool] = WeakKeyDictionary()
         self._decoders: dict[Any, DecodedReader] = {}
-        self._locks: dict[tuple[int, str, int], AbstractContextManager[Any]] = {}
+        self._locks = KeyedLocks(RLock)
         self._warned = self._has_entered = False
 
     @cached_property
@@ -86,7 +84,7 @@ class ShardLoader:
         """A compressed run's lock. Without it, each thread would decode the run from its start."""
         if not source.layers:
             return nullcontext()
-        return self._lock("run", source.number, shard.entry_stored)
+        return self._locks.get("run", (source.number, shard.entry_stored))
 
     def keep_bytes(self, shards: list[int]) -> int:
         """How many bytes before a shard are worth caching too, while `shards` are being read."""
@@ -109,10 +107,6 @@ class ShardLoader:
             return self._put(source, shard, [source.stored().read(shard.start, shard.stop)])
         except BadFileError as error:
             raise stale(source.path, "has changed or been damaged", not source.touched) from error
-
-    def _lock(self, kind: str, *numbers: int) -> AbstractContextManager[Any]:
-        # A forked child gets new locks, since one may have been held by a thread that it lacks.
-        return self._locks.setdefault((os.getpid(), kind, hash(numbers) % _LOCKS), RLock())
 
     def _is_packed(self, source: DataFile) -> bool:
         """Whether the file's shards must be unpacked. A columnar format decides file by file."""
@@ -161,7 +155,7 @@ class ShardLoader:
         if not source.remote or len(self._manifest.shards_of(source.number)) == 1:
             return read_parts(source, plain, [part]).popitem()[1]
         key = hashed_name(source.version, part)
-        with self._lock("footer", source.number):
+        with self._locks.get("footer", source.number):
             self.cache.touch(key)
             return self.cache.get(key) or self.cache.put(
                 key, read_parts(source, plain, [part]).values()

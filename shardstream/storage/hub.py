@@ -7,18 +7,16 @@ commit scans only the files that have changed.
 """
 
 import json
-import os
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
 from fsspec.utils import glob_translate
 
-from shardstream._locks import Lock
+from shardstream._locks import KeyedLocks, Lock
 from shardstream.errors import MissingFileError
 from shardstream.storage import clients
 from shardstream.storage.counters import counters
@@ -34,7 +32,6 @@ _URL = re.compile(
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
 _MAX_LINKS = 4096
-_LOCKS = 256
 _MANY_LISTINGS = 32
 """Once this many folders below one have been listed, that one is listed whole."""
 
@@ -76,11 +73,12 @@ class HubFileSystem(RemoteFileSystem):
         self._written: set[_Revision] = set()
         self._links: dict[tuple[_Revision, str], str] = {}
         self._trees: dict[_Revision, _Tree] = {}
-        self._locks: dict[tuple[int, str, int], AbstractContextManager[Any]] = {}
+        self._locks = KeyedLocks(Lock)
+        """They let one thread make a request whose answer others need too."""
 
     def __getstate__(self) -> dict[str, Any]:
         shared = {"_commits": self._commits.copy(), "_links": self._links.copy()}
-        return super().__getstate__() | shared | {"_trees": {}, "_locks": {}}
+        return super().__getstate__() | shared | {"_trees": {}, "_locks": KeyedLocks(Lock)}
 
     def inherit(self, other: "HubFileSystem") -> None:
         """Takes over the links of `other`. Each is of one commit, so it suits any later use."""
@@ -157,10 +155,6 @@ class HubFileSystem(RemoteFileSystem):
     def _notices_stalls(self, path: str) -> bool:
         return True
 
-    def _lock(self, kind: str, key: object) -> AbstractContextManager[Any]:
-        """Lets one thread make a request whose answer others need too. A fork gets new locks."""
-        return self._locks.setdefault((os.getpid(), kind, hash(key) % _LOCKS), Lock())
-
     def _locate(self, path: str) -> tuple[_Revision, str]:
         """The commit at which `path` is read, and the path inside it."""
         asked, inside = _parse(path)
@@ -171,7 +165,7 @@ class HubFileSystem(RemoteFileSystem):
             url = _api_url(client, asked, "revision") + "?expand=sha"
             return str(json.loads(client.get(API, url).body)["sha"])
 
-        with self._lock("commit", asked):
+        with self._locks.get("commit", asked):
             if not (commit := self._commits.get(asked)):
                 commit = self._commits[asked] = asked._replace(revision=self._call(path, request))
         return commit, inside
@@ -179,14 +173,14 @@ class HubFileSystem(RemoteFileSystem):
     def _unpin(self, path: str) -> None:
         """Notes that the branch of `path` is being written to, and forgets which commit it had."""
         self._written.add(asked := _parse(path)[0])
-        with self._lock("commit", asked):  # A look-up that has begun may give the earlier commit.
+        with self._locks.get("commit", asked):  # A look-up under way may give the earlier commit.
             self._trees.pop(self._commits.pop(asked, asked), None)
 
     def _link(
         self, client: HubClient, commit: _Revision, inside: str, refused: str | None = None
     ) -> str:
         """The URL that serves a file: the last one, unless that has been `refused`."""
-        with self._lock("link", key := (commit, inside)):
+        with self._locks.get("link", key := (commit, inside)):
             if (link := self._links.get(key, refused)) is None or link == refused:
                 kind = "" if commit.kind == "model" else f"{commit.kind}s/"
                 repository = f"{client.endpoint}/{kind}{commit.name}"
@@ -213,7 +207,7 @@ class HubFileSystem(RemoteFileSystem):
 
     def _listed(self, path: str, commit: _Revision, folder: str, whole: bool) -> _Contents:
         """What a folder holds. `whole` says that its subfolders will be asked for too."""
-        with self._lock("tree", commit):
+        with self._locks.get("tree", commit):
             tree, above = self._trees.setdefault(commit, _Tree()), _at_and_above(folder)
             if tree.whole.isdisjoint(above) and (whole or folder not in tree.folders):
                 tree.listings.update(above)

@@ -67,7 +67,7 @@ def _from_array(array: Any) -> Any:
 
 
 def _in_arrows_unit(times: Any) -> Any:
-    """NumPy's times in a unit that Arrow has. pyarrow would take tens of seconds for seconds."""
+    """NumPy's times in a unit that Arrow has. pyarrow would misread one such as "10s" as "s"."""
     kind, unit = times.dtype.kind, np.datetime_data(times.dtype)[0]
     if kind == "M" and unit in ("Y", "M", "W", "D"):
         unit = "D"

@@ -88,7 +88,7 @@ def _conform(array: Any, described: Any, field: Field, depth: int) -> Any:
 
 
 def _with_items(array: Any, items: Any) -> Any:
-    """The same lists, of as many other items."""
+    """A list array with its items replaced by as many others, which may be of another type."""
     kind = array.type
     if pa.types.is_large_list(kind):
         kind = pa.large_list(items.type)

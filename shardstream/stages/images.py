@@ -130,7 +130,7 @@ class _Header(NamedTuple):
 
 
 def _plain_jpeg_header(data: bytes) -> _Header | None:
-    """The header of a JPEG that has no metadata or inks, and so can do without Pillow's parsing."""
+    """The header of a colour or grey JPEG with no EXIF or XMP, read without Pillow. Else None."""
     if not data.startswith(_JPEG_START) or _JPEG_METADATA.search(data):
         return None
     try:
@@ -200,8 +200,8 @@ def _jpeg_pixels(header: _Header, data: bytes, shrink: int) -> Array | None:
         if _LOST_PIXELS.search(str(error)):
             raise ValueError(f"it is cut short or damaged ({error})") from None
         return None
-    has_inks = header.image and header.image.mode == "CMYK"
-    return None if has_inks else pixels  # The two convert those in different ways.
+    is_cmyk = header.image and header.image.mode == "CMYK"
+    return None if is_cmyk else pixels  # The two libraries convert it in different ways.
 
 
 def _rgb_pixels(image: Image.Image) -> Array:

@@ -81,6 +81,7 @@ INLINE bool holds_span(const ArrowBuffer *values, uint64_t start, uint64_t stop,
     return start == stop || (start < stop && holds(values, stop, stored_width(values, width)));
 }
 
+/* Zero-extends integers. GCC does not vectorise the shorter form, a memcpy into a zeroed word. */
 INLINE void widen(const uint8_t *restrict from, size_t narrow, uint8_t *restrict to, size_t wide,
                   size_t count) {
     for (size_t i = 0; i < count; i++) {

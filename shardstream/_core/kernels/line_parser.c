@@ -72,7 +72,7 @@ INLINE void add_line(Scan *scan, const uint8_t *start, const uint8_t *next, bool
 }
 
 /* Scans lines. UTF-8 is checked a stretch at a time, and line by line only in a stretch that
- * fails. The checksum is taken here too, since a later pass would take as long as the scan. */
+ * fails. The checksum is taken here too, while the bytes are in the CPU's cache. */
 INLINE const uint8_t *scan_lines(Scan *scan, bool skip_blank) {
     const uint8_t *start = scan->data;
     uint16_t feeds[STRETCH + 2];
